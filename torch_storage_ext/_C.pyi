@@ -64,7 +64,13 @@ def finalizer(callback: Callable[[], object]) -> object:
     """An object that calls `callback` when it is dropped. See csrc/python/finalizer.h."""
 
 def lease_block_pool() -> object:
-    """An object for whose lifetime the block pool serves. See csrc/block_pool.h."""
+    """An object for whose lifetime the block pool serves. See csrc/offload/arena.h."""
 
 def block_pool_stats() -> tuple[bool, int, int]:
     """Whether the pool is serving, and its live and cached bytes."""
+
+def take_block_pool_peak() -> int:
+    """The pool's highest live bytes since the last call."""
+
+def trim_block_pool(keep_cached_bytes: int) -> None:
+    """Gives the pool's other cached pages back to the system."""

@@ -11,6 +11,7 @@ PyMODINIT_FUNC PyInit__C() {
   add_functions(module.get(), storage_functions());
   add_functions(module.get(), aliasing_functions());
   add_functions(module.get(), wrapper_functions());
+  add_functions(module.get(), arena_functions());
   add_functions(module.get(), offload_functions());
   return module.release();
   END_HANDLE_TH_ERRORS

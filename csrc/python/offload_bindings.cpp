@@ -1,7 +1,6 @@
 // What the offloader needs and Python cannot do. torch_storage_ext/_C.pyi describes each function.
 #include <torch/csrc/utils/object_ptr.h>
 
-#include "../block_pool.h"
 #include "../file_space.h"
 #include "../storage.h"
 #include "../torch_compat.h"
@@ -108,22 +107,6 @@ PyObject* py_finalizer(PyObject* const* args) {
   return make_finalizer(args[0]);
 }
 
-PyObject* py_lease_block_pool(PyObject* const* /*args*/) {
-  static char name[] = "torch_storage_ext.block_pool_lease";
-  PyObject* lease = checked(PyCapsule_New(name, name, [](PyObject*) { block_pool::release(); }));
-  block_pool::acquire();
-  return lease;
-}
-
-PyObject* py_block_pool_stats(PyObject* const* /*args*/) {
-  const auto stats = block_pool::stats();
-  return Py_BuildValue(
-      "Nnn",
-      PyBool_FromLong(stats.serving),
-      static_cast<Py_ssize_t>(stats.live_bytes),
-      static_cast<Py_ssize_t>(stats.cached_bytes));
-}
-
 }  // namespace
 
 std::vector<FunctionSpec> offload_functions() {
@@ -136,8 +119,6 @@ std::vector<FunctionSpec> offload_functions() {
       {"punch_hole", {"descriptor", "position", "nbytes"}, 3, py_punch_hole},
       {"close_file", {"descriptor"}, 1, py_close_file},
       {"finalizer", {"callback"}, 1, py_finalizer},
-      {"lease_block_pool", {}, 0, py_lease_block_pool},
-      {"block_pool_stats", {}, 0, py_block_pool_stats},
   };
 }
 

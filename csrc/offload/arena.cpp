@@ -1,4 +1,4 @@
-#include "block_pool.h"
+#include "arena.h"
 
 #if __has_include(<sys/mman.h>)
 
@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-namespace tse::block_pool {
+namespace tse::arena {
 namespace {
 
 constexpr size_t kMinBlockBytes = 128 << 10;
@@ -156,11 +156,17 @@ class BlockPool final : public c10::Allocator {
 
   Stats stats() {
     const std::lock_guard<std::mutex> lock(mutex_);
-    size_t live_bytes = 0;
-    for (const auto& [data, bytes] : live_) {
-      live_bytes += bytes;
-    }
-    return {users_ > 0 && c10::GetCPUAllocator() == this, live_bytes, cached_bytes_};
+    return {users_ > 0 && c10::GetCPUAllocator() == this, live_bytes_, cached_bytes_};
+  }
+
+  size_t take_peak_live_bytes() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return std::exchange(peak_live_bytes_, live_bytes_);
+  }
+
+  void trim(size_t keep_cached_bytes) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    shrink_cache(keep_cached_bytes);
   }
 
  private:
@@ -199,6 +205,8 @@ class BlockPool final : public c10::Allocator {
     }
     if (data != nullptr) {
       live_.emplace(data, bytes);
+      live_bytes_ += bytes;
+      peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
     }
     return data;
   }
@@ -211,6 +219,7 @@ class BlockPool final : public c10::Allocator {
       return false;
     }
     const size_t bytes = entry.mapped();
+    live_bytes_ -= bytes;
     c10::profiledCPUMemoryReporter().Delete(data);
     if (users_ > 0 && bytes <= kMaxCachedBytes) {
       shrink_cache(kMaxCachedBytes - bytes);
@@ -238,6 +247,8 @@ class BlockPool final : public c10::Allocator {
   std::unordered_map<void*, size_t> live_;
   std::vector<Block> cache_;  // Oldest first.
   size_t cached_bytes_ = 0;
+  size_t live_bytes_ = 0;
+  size_t peak_live_bytes_ = 0;
 };
 
 }  // namespace
@@ -254,18 +265,30 @@ Stats stats() {
   return BlockPool::instance().stats();
 }
 
-}  // namespace tse::block_pool
+size_t take_peak_live_bytes() {
+  return BlockPool::instance().take_peak_live_bytes();
+}
+
+void trim(size_t keep_cached_bytes) {
+  BlockPool::instance().trim(keep_cached_bytes);
+}
+
+}  // namespace tse::arena
 
 #else
 
-namespace tse::block_pool {
+namespace tse::arena {
 
 void acquire() {}
 void release() {}
 Stats stats() {
   return {false, 0, 0};
 }
+size_t take_peak_live_bytes() {
+  return 0;
+}
+void trim(size_t /*keep_cached_bytes*/) {}
 
-}  // namespace tse::block_pool
+}  // namespace tse::arena
 
 #endif

@@ -8,7 +8,7 @@
 
 #include <cstddef>
 
-namespace tse::block_pool {
+namespace tse::arena {
 
 // The pool serves from the first acquire until the matching last release, which empties its cache.
 // It stays out of the way if the user has installed a CPU allocator, and where there is no mmap.
@@ -22,4 +22,10 @@ struct Stats {
 };
 Stats stats();
 
-}  // namespace tse::block_pool
+// The highest live_bytes since the last call.
+size_t take_peak_live_bytes();
+
+// Gives back the cached pages beyond `keep_cached_bytes`, now.
+void trim(size_t keep_cached_bytes);
+
+}  // namespace tse::arena
