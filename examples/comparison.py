@@ -9,6 +9,7 @@ import ctypes
 import gc
 import hashlib
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -58,6 +59,7 @@ class Workload(NamedTuple):
 class Step(NamedTuple):
     peak_bytes: int  # Resident memory above the loaded model.
     seconds: float
+    system_share: float  # The process's time in the kernel, over seconds x compute threads.
     page_cache_bytes: int  # Its growth, in the whole machine, during the forward pass.
     written_bytes: int
     gradient_digest: str
@@ -88,18 +90,20 @@ class Trainer:
         torch.manual_seed(0)
         _reset_peak_rss()
         cached, written = _page_cache_bytes(), self._written_bytes()
-        began = time.perf_counter()
+        system_seconds, began = os.times().system, time.perf_counter()
         with self.context:
             loss = self.workload.compute_loss()
         cached = _page_cache_bytes() - cached
         loss.backward()
         seconds = time.perf_counter() - began
+        system_share = (os.times().system - system_seconds) / (seconds * torch.get_num_threads())
         peak = _peak_rss() - self.loaded_bytes
         digest = hashlib.sha256()
         for parameter in model.parameters():
             if parameter.grad is not None:
                 digest.update(parameter.grad.contiguous().numpy())
-        return Step(peak, seconds, cached, self._written_bytes() - written, digest.hexdigest())
+        written = self._written_bytes() - written
+        return Step(peak, seconds, system_share, cached, written, digest.hexdigest())
 
     def _written_bytes(self):
         return self.context.stats.bytes_to_disk if hasattr(self.context, "stats") else 0
@@ -167,8 +171,8 @@ def compare(make_workload, modes, rounds, threads=None):
 
 def table(results):
     """Medians, in Markdown. A ratio is the median over the rounds, against that round's plain."""
-    header = "mode", "peak MiB", "peak", "step s", "step", "page cache MiB", "written MiB"
-    rows = [(*header, "gradients")]
+    header = "mode", "peak MiB", "peak", "step s", "step", "system", "page cache MiB"
+    rows = [(*header, "written MiB", "gradients")]
     for mode, steps in results.items():
         pairs = list(zip(steps, results["plain"], strict=True))
         identical = all(ours.gradient_digest == plain.gradient_digest for ours, plain in pairs)
@@ -180,6 +184,7 @@ def table(results):
                 f"{median(ours.peak_bytes / plain.peak_bytes for ours, plain in pairs):.2f}x",
                 f"{median(step.seconds for step in steps):.2f}",
                 f"{median(ours.seconds / plain.seconds for ours, plain in pairs):.2f}x",
+                f"{median(step.system_share for step in steps):.1%}",
                 f"{median(step.page_cache_bytes for step in steps) / MIB:.0f}",
                 f"{median(step.written_bytes for step in steps) / MIB:.0f}",
                 "identical" if identical else "DIFFERENT",
