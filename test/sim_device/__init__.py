@@ -14,6 +14,7 @@ docs/simulated-device.md says what it models.
 import atexit
 import contextlib
 import ctypes
+import functools
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ from . import _build
 
 __all__ = [
     "Counters",
+    "Rates",
+    "capacity",
     "counters",
     "empty_caches",
     "failing_pinning",
@@ -29,8 +32,10 @@ __all__ = [
     "load",
     "no_streams",
     "now",
+    "rates",
     "reset_counters",
     "take_reports",
+    "touched_devices",
 ]
 
 _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
@@ -42,7 +47,10 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_read_counters": (None, [ctypes.c_void_p]),
     "sim_release_pinned_cache": (None, []),
     "sim_reset_counters": (None, []),
+    "sim_set_capacity": (ctypes.c_int64, [ctypes.c_int64]),
+    "sim_swap_rates": (None, [ctypes.c_void_p]),
     "sim_take_reports": (ctypes.c_char_p, []),
+    "sim_touched_devices": (ctypes.c_int, []),
 }
 
 
@@ -55,6 +63,16 @@ class Counters(NamedTuple):
     pinned_bytes: int  # reserved now: rounded up, and with the freed blocks that are cached
     peak_pinned_bytes: int
     pinned_allocations: int  # requests, whether or not the cache served them
+
+
+class Rates(NamedTuple):
+    """How fast the device is. The defaults compute so slowly that tiny models hide their copies."""
+
+    flops_per_second: float = 0.5e12
+    memory_bytes_per_second: float = 1e12
+    link_bytes_per_second: float = 25e9  # each way
+    kernel_seconds: float = 2e-6  # what each kernel or copy takes on the device, beyond its work
+    launch_seconds: float = 1e-6  # what each takes on the host
 
 
 _loaded = None
@@ -78,6 +96,7 @@ def load():
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
+    _swap_rates(library, Rates())
     # Autograd counts the devices once, when it starts its threads.
     if error := library.sim_drain_autograd_threads():
         raise RuntimeError(
@@ -108,6 +127,15 @@ def reset_counters():
     _library().sim_reset_counters()
 
 
+def touched_devices():
+    """The indices of the devices on which CUDA would have a context.
+
+    It is as if the process had begun at `reset_counters()`. See Note [Contexts].
+    """
+    bits = _library().sim_touched_devices()
+    return {index for index in range(bits.bit_length()) if bits >> index & 1}
+
+
 def empty_caches():
     """Releases the freed device and pinned blocks that the allocators keep."""
     _library().sim_release_pinned_cache()
@@ -131,20 +159,41 @@ def host_access(tensor, *, write):
         _library().sim_host_access(tensor.data_ptr(), (last + 1) * tensor.itemsize, write)
 
 
+def rates(chosen):
+    """A block in which work is launched at the given `Rates`, on every thread and device."""
+    for name, value in chosen._asdict().items():
+        if not value > 0:
+            raise ValueError(f"{name} must be above 0, not {value!r}")
+    return _setting(functools.partial(_swap_rates, _library()), chosen)
+
+
+def capacity(nbytes):
+    """A block in which each device has this much memory, and raises `OutOfMemoryError` past it."""
+    if not 0 <= nbytes < 2**63:
+        raise ValueError(f"a capacity must be from 0 to 2**63 - 1 bytes, not {nbytes!r}")
+    return _setting(_library().sim_set_capacity, int(nbytes))
+
+
 def failing_pinning():
     """A block in which each request for pinned memory raises `RuntimeError`."""
-    return _forbidding(_library().sim_allow_pinning)
+    return _setting(_library().sim_allow_pinning, False)
 
 
 def no_streams():
     """A block in which creating a stream or recording an event raises `RuntimeError`."""
-    return _forbidding(_library().sim_allow_streams)
+    return _setting(_library().sim_allow_streams, False)
+
+
+def _swap_rates(library, chosen):
+    values = (ctypes.c_double * len(Rates._fields))(*chosen)
+    library.sim_swap_rates(values)
+    return Rates(*values)
 
 
 @contextlib.contextmanager
-def _forbidding(allow):
-    previous = allow(False)
+def _setting(swap, value):
+    previous = swap(value)
     try:
         yield
     finally:
-        allow(previous)
+        swap(previous)

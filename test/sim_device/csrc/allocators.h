@@ -21,14 +21,15 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const c10::Device device(c10::kPrivateUse1, current_device);
+    const c10::Device device(c10::kPrivateUse1, Contexts::current());
     if (bytes == 0) {
       return {nullptr, nullptr, &free, device};
     }
     const size_t rounded_bytes = (bytes + kDeviceAlignmentBytes - 1) & -kDeviceAlignmentBytes;
+    Contexts::touch(device.index());
     LockedMachine machine;
     Block& block = machine->device_memory[device.index()].allocate(
-        rounded_bytes, current_stream_index(device), machine->timeline);
+        rounded_bytes, current_stream_index(device), machine->timeline, machine->capacity_bytes);
     // NaN in every float type, so that reading what was never written cannot pass by luck.
     std::memset(block.data.get(), 0xff, block.bytes);
     void* address = device_address(block.data.get());
@@ -79,7 +80,19 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     stats.allocation[kAll] = memory.allocations;
     stats.allocated_bytes[kAll] = memory.allocated_bytes;
     stats.reserved_bytes[kAll] = memory.reserved_bytes;
+    stats.num_alloc_retries = memory.retries;
+    stats.num_ooms = memory.failures;
     return stats;
+  }
+
+  // Free and total bytes. As on CUDA, cached blocks are not free. It overrides nothing on
+  // torch 2.9.
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) {
+    const c10::DeviceGuard guard(c10::Device(c10::kPrivateUse1, device));
+    Contexts::touch(Contexts::current());
+    LockedMachine machine;
+    const int64_t reserved = machine->device_memory.at(Contexts::current()).reserved_bytes.current;
+    return {std::max<int64_t>(machine->capacity_bytes - reserved, 0), machine->capacity_bytes};
   }
 
   void resetAccumulatedStats(c10::DeviceIndex device) override {

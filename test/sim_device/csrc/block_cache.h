@@ -4,8 +4,10 @@
 #include <c10/core/Allocator.h>
 
 #include <cstdlib>
+#include <limits>
 #include <map>
 #include <memory>
+#include <utility>
 
 #include "race_detector.h"
 
@@ -27,12 +29,22 @@ class BlockCache {
   c10::CachingAllocator::Stat allocations;
   c10::CachingAllocator::Stat allocated_bytes;
   c10::CachingAllocator::Stat reserved_bytes;
+  int64_t retries = 0;
+  int64_t failures = 0;
 
   explicit BlockCache(size_t alignment_bytes) : alignment_bytes_(alignment_bytes) {}
 
-  Block& allocate(size_t bytes, std::optional<StreamIndex> owner, const Timeline& timeline) {
+  Block& allocate(
+      size_t bytes,
+      std::optional<StreamIndex> owner,
+      Timeline& timeline,
+      int64_t capacity_bytes = std::numeric_limits<int64_t>::max()) {
+    if (reserved_bytes.current > capacity_bytes) {  // the capacity has been lowered
+      make_room(0, capacity_bytes, timeline);
+    }
     Block* block = take_cached(bytes, owner, timeline.now_seconds());
     if (!block) {
+      make_room(bytes, capacity_bytes, timeline);
       block = reserve(bytes, owner);
     }
     block->log.emplace(owner, owner ? timeline.tail(*owner) : timeline.host());
@@ -67,12 +79,16 @@ class BlockCache {
     return block.log && byte < start + block.bytes ? &block : nullptr;
   }
 
-  void release_cached() {
-    for (const auto& [pool, block] : cached_) {
-      reserved_bytes.decrease(block->bytes);
-      blocks_.erase(block->data.get());
-    }
-    cached_.clear();
+  void release_cached(double reusable_by_seconds = std::numeric_limits<double>::infinity()) {
+    std::erase_if(cached_, [&](const auto& entry) {
+      const Block& block = *entry.second;
+      if (block.reusable_at_seconds > reusable_by_seconds) {
+        return false;
+      }
+      reserved_bytes.decrease(block.bytes);
+      blocks_.erase(block.data.get());
+      return true;
+    });
   }
 
   void reset_peaks() {
@@ -82,6 +98,7 @@ class BlockCache {
   }
 
   void reset_totals() {
+    retries = failures = 0;
     for (auto* stat : {&allocations, &allocated_bytes, &reserved_bytes}) {
       stat->reset_accumulated();
     }
@@ -97,6 +114,35 @@ class BlockCache {
       }
     }
     return nullptr;
+  }
+
+  // Idle blocks go at no cost, since CUDA's allocator would have split and merged them. Blocks
+  // that a recorded stream still uses make the host wait, as they do there.
+  void make_room(size_t bytes, int64_t capacity_bytes, Timeline& timeline) {
+    const auto fits = [&] {
+      return std::cmp_less_equal(reserved_bytes.current + bytes, capacity_bytes);
+    };
+    if (!fits()) {
+      release_cached(timeline.now_seconds());
+    }
+    if (!fits()) {
+      ++retries;
+      Moment idle;  // It holds a time only: nobody may rely on a retry to order their streams.
+      for (const auto& [pool, block] : cached_) {
+        idle.seconds = std::max(idle.seconds, block->reusable_at_seconds);
+      }
+      timeline.host_wait(idle);
+      release_cached();
+    }
+    failures += !fits();
+    TORCH_CHECK_WITH(
+        OutOfMemoryError,
+        fits(),
+        "the simulated device is out of memory: ",
+        allocated_bytes.current,
+        " of its ",
+        capacity_bytes,
+        " bytes are allocated, and the request does not fit");
   }
 
   Block* reserve(size_t bytes, std::optional<StreamIndex> owner) {

@@ -2,6 +2,7 @@
 // launch].
 #include <span>
 
+#include "arithmetic.h"
 #include "boxed.h"
 #include "host_mirror.h"
 
@@ -13,17 +14,6 @@ void call_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   const bool sparse = keys.has(c10::DispatchKey::Sparse);
   op.redispatchBoxed(
       c10::DispatchKeySet(sparse ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU), stack);
-}
-
-// Only matrix products are bound by arithmetic. Other ops cost their memory traffic.
-double count_flops(std::string_view op, std::span<const c10::IValue> arguments) {
-  const bool adds = op == "aten::addmm" || op == "aten::baddbmm";
-  if (!adds && op != "aten::mm" && op != "aten::bmm") {
-    return 0;
-  }
-  const at::Tensor& left = arguments[adds].toTensor();
-  const at::Tensor& right = arguments[adds + 1].toTensor();
-  return 2.0 * static_cast<double>(left.numel()) * static_cast<double>(right.size(-1));
 }
 
 // The one device of an op. As on CUDA, only scalars and indices may come from the CPU.
@@ -87,7 +77,7 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
   const auto arguments = std::span(*stack).last(schema.arguments().size());
   const c10::Device device = find_device(name, arguments);
   const c10::DeviceGuard device_guard(device);
-  const double flops = count_flops(name, arguments);
+  const Arithmetic arithmetic = count_arithmetic(name, arguments);
   const std::vector<at::Tensor> written = prepare_written(schema, arguments);
 
   HostMirror mirror;
@@ -130,6 +120,10 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
     });
   }
 
+  double flops = arithmetic.flops;
+  if (arithmetic.flops_per_result_element > 0) {
+    flops += arithmetic.flops_per_result_element * elements(results[0]);
+  }
   const StreamIndex stream = current_stream_index(device);
   LockedMachine machine;
   machine->launch_kernel(name, stream, spans, flops);

@@ -106,7 +106,7 @@ void launch_link_copy(
       to_host ? "a copy to the host" : "a copy to the device",
       stream,
       to_host ? Engine::kToHost : Engine::kToDevice,
-      static_cast<double>(bytes) / kLinkBytesPerSecond,
+      static_cast<double>(bytes) / machine->timeline.rates.link_bytes_per_second,
       spans);
   if (non_blocking && machine->pinned_memory.find(host_data)) {
     machine->record_stream(host_data, stream);

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "block_cache.h"
+#include "contexts.h"
 
 namespace sim {
 
@@ -37,6 +38,7 @@ struct Machine {
   Reports reports;
   int64_t bytes_to_host = 0;
   int64_t bytes_to_device = 0;
+  int64_t capacity_bytes = int64_t{80} << 30;  // of each device
   bool can_pin = true;
   bool has_streams = true;
 
@@ -69,6 +71,7 @@ struct Machine {
       Engine engine,
       double busy_seconds,
       c10::ArrayRef<Span> spans) {
+    Contexts::touch(device_of(stream));
     const Moment& end = timeline.launch(stream, engine, busy_seconds);
     for (const Span& span : spans) {
       access(op, stream, end, span);
@@ -81,7 +84,9 @@ struct Machine {
     for (const Span& span : spans) {
       bytes += static_cast<double>(span.bytes);
     }
-    const double seconds = std::max(bytes / kMemoryBytesPerSecond, flops / kFlopsPerSecond);
+    const Rates& rates = timeline.rates;
+    const double seconds =
+        std::max(bytes / rates.memory_bytes_per_second, flops / rates.flops_per_second);
     launch(op, stream, Engine::kCompute, seconds, spans);
   }
 
@@ -113,8 +118,7 @@ class LockedMachine {
   std::lock_guard<std::mutex> lock_{mutex};
 };
 
-// Each thread has its own current device, and its own current stream on each device.
-inline thread_local c10::DeviceIndex current_device = 0;
+// Each thread has its own current stream on each device.
 inline thread_local std::array<c10::StreamId, kDevices> current_stream_ids{};
 
 inline c10::Device resolve(c10::Device device) {
@@ -123,7 +127,7 @@ inline c10::Device resolve(c10::Device device) {
       "invalid device ",
       device,
       ": the simulated devices are sim:0 and sim:1");
-  return {c10::kPrivateUse1, device.has_index() ? device.index() : current_device};
+  return {c10::kPrivateUse1, device.has_index() ? device.index() : Contexts::current()};
 }
 
 inline c10::Stream current_stream(c10::Device device) {

@@ -37,6 +37,16 @@ void sim_reset_counters() {
   machine->bytes_to_host = machine->bytes_to_device = machine->timeline.host_blocks = 0;
   machine->pinned_memory.reset_peaks();
   machine->pinned_memory.reset_totals();
+  sim::Contexts::touched = 0;
+}
+
+int sim_touched_devices() {
+  return sim::Contexts::touched;
+}
+
+// Leaves the previous rates in `rates`.
+void sim_swap_rates(sim::Rates* rates) {
+  std::swap(LockedMachine()->timeline.rates, *rates);
 }
 
 void sim_release_pinned_cache() {
@@ -59,7 +69,11 @@ void sim_host_access(const void* address, size_t bytes, bool writes) {
   machine->access("host code", std::nullopt, machine->timeline.host(), {address, bytes, writes});
 }
 
-// These two return the previous setting.
+// These three return the previous setting.
+int64_t sim_set_capacity(int64_t bytes) {
+  return std::exchange(LockedMachine()->capacity_bytes, bytes);
+}
+
 bool sim_allow_pinning(bool allowed) {
   return std::exchange(LockedMachine()->can_pin, allowed);
 }

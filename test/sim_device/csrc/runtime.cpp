@@ -12,7 +12,8 @@
 namespace sim {
 namespace {
 
-// An event is the Moment at which it was last recorded.
+// An event is the Moment at which it was last recorded. Each method switches devices as its twin in
+// CUDAGuardImpl does: see Note [Contexts].
 class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override {
@@ -24,23 +25,24 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   }
 
   c10::Device getDevice() const override {
-    return {type(), current_device};
+    return {type(), Contexts::current()};
   }
 
   void setDevice(c10::Device device) const override {
-    current_device = resolve(device).index();
+    Contexts::set(resolve(device).index());
   }
 
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    setDevice(device);
+    Contexts::restore(resolve(device).index());
   }
 
   c10::Device exchangeDevice(c10::Device device) const override {
-    return {type(), std::exchange(current_device, resolve(device).index())};
+    return {type(), Contexts::exchange(resolve(device).index())};
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const c10::DeviceIndex device = resolve({type(), index}).index();
+    Contexts::visit(device);
     LockedMachine machine;
     Moment idle;
     for (StreamIndex stream = 0; stream < kStreams; ++stream) {
@@ -62,6 +64,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
     static std::atomic<c10::StreamId> created = 0;
     TORCH_CHECK(LockedMachine()->has_streams, "Backend doesn't support creating a new Stream.");
+    Contexts::touch(resolve(device).index());
     return c10::Stream(c10::Stream::UNSAFE, resolve(device), 1 + created++ % kSideStreams);
   }
 
@@ -76,11 +79,13 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryStream(const c10::Stream& stream) const override {
+    Contexts::touch(device_of(index_of(stream)));
     LockedMachine machine;
     return machine->timeline.host_query(machine->timeline.tail(index_of(stream)));
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
+    Contexts::touch(device_of(index_of(stream)));
     LockedMachine machine;
     machine->timeline.host_wait(machine->timeline.tail(index_of(stream)));
   }
@@ -100,6 +105,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
         static_cast<int>(device),
         " cannot be recorded on ",
         stream);
+    Contexts::visit(device_of(index_of(stream)));
     LockedMachine machine;
     TORCH_CHECK(machine->has_streams, "Backend doesn't support events.");
     if (!*event) {
@@ -109,23 +115,31 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   }
 
   void block(void* event, const c10::Stream& stream) const override {
+    Contexts::visit(device_of(index_of(stream)));
     LockedMachine()->timeline.stream_wait(index_of(stream), moment(event));
   }
 
   bool queryEvent(void* event) const override {
+    Contexts::touch_active();
     return LockedMachine()->timeline.host_query(moment(event));
   }
 
   void synchronizeEvent(void* event) const override {
+    Contexts::touch_active();
     LockedMachine()->timeline.host_wait(moment(event));
   }
 
-  double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
+  double elapsedTime(void* start, void* end, c10::DeviceIndex device) const override {
+    Contexts::visit(device);
     const LockedMachine machine;
+    TORCH_CHECK(
+        std::max(moment(start).seconds, moment(end).seconds) <= machine->timeline.now_seconds(),
+        "Both events must be completed before calculating elapsed time.");
     return (moment(end).seconds - moment(start).seconds) * 1e3;
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+  void destroyEvent(void* event, c10::DeviceIndex device) const noexcept override {
+    Contexts::visit(device);
     delete static_cast<Moment*>(event);
   }
 
@@ -154,7 +168,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   c10::DeviceIndex getCurrentDevice() const override {
-    return current_device;
+    return Contexts::current();
   }
 
   // The kernels are the CPU's, and so are their random numbers.

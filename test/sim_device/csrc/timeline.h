@@ -21,11 +21,14 @@ constexpr int kSideStreams = 32;
 constexpr int kStreamsPerDevice = kSideStreams + 1;
 constexpr int kStreams = kDevices * kStreamsPerDevice;
 
-constexpr double kLinkBytesPerSecond = 25e9;
-constexpr double kMemoryBytesPerSecond = 1e12;
-constexpr double kFlopsPerSecond = 0.5e12;
-constexpr double kDeviceSecondsPerOp = 2e-6;
-constexpr double kHostSecondsPerCall = 1e-6;
+// Mirrors Rates in __init__.py, which has the defaults.
+struct Rates {
+  double flops_per_second;
+  double memory_bytes_per_second;
+  double link_bytes_per_second;
+  double kernel_seconds;
+  double launch_seconds;
+};
 
 // Numbers the streams of all devices.
 using StreamIndex = int;
@@ -70,6 +73,7 @@ enum class Engine { kCompute, kToHost, kToDevice };
 // background: its waits move only its own clock, and never lengthen the step.
 class Timeline {
  public:
+  Rates rates{};
   int64_t host_blocks = 0;
 
   static void join_foreground() {
@@ -96,14 +100,14 @@ class Timeline {
     if (engine == Engine::kCompute) {
       join_foreground();
     }
-    advance_to(now_seconds() + kHostSecondsPerCall);
+    advance_to(now_seconds() + rates.launch_seconds);
     Moment& end = tails_[stream] = tail(stream);
     ++end.ops[stream];
     if (engine == Engine::kCompute) {
-      end.seconds += kDeviceSecondsPerOp + busy_seconds;
+      end.seconds += rates.kernel_seconds + busy_seconds;
     } else {
       double& idle_at = link_idle_seconds_[device_of(stream)][engine == Engine::kToHost];
-      idle_at = end.seconds = std::max(end.seconds, idle_at) + kDeviceSecondsPerOp + busy_seconds;
+      idle_at = end.seconds = std::max(end.seconds, idle_at) + rates.kernel_seconds + busy_seconds;
     }
     return end;
   }
@@ -120,7 +124,7 @@ class Timeline {
 
   bool host_query(const Moment& moment) {
     if (moment.seconds > now_seconds()) {
-      advance_to(now_seconds() + kHostSecondsPerCall);  // so that a polling loop ends
+      advance_to(now_seconds() + rates.launch_seconds);  // so that a polling loop ends
       return false;
     }
     finished_.move_after(moment);
