@@ -1,160 +1,262 @@
-"""Peak device memory, bytes copied and step time of activation offloaders on an accelerator.
+"""Peak memory against step time on an accelerator, for Llama-3-8B's layers on 2 x 4,096 tokens.
 
     python benchmarks/accelerator.py
 
-It uses the machine's accelerator, or the simulated one if there is none.
+On a real accelerator the model has its full size. Without one, it is scaled down to run on the
+simulated device, with an H100's rates and each of several links to the host.
 """
 
-import argparse
 import contextlib
-import copy
+import functools
 import gc
-import statistics
+import os
 import sys
-import time
-from pathlib import Path
+import traceback
 from typing import NamedTuple
 
+import psutil
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test"))
+import torch_storage_ext as tse
+from hardware import (
+    Hardware,
+    argument_parser,
+    has_trl,
+    positive,
+    print_heading,
+    print_row,
+    sim_device,
+    trl_offloader,
+)
+from sim_device import llama
 
-import sim_device
-from sim_device.transformer import Transformer, random_tokens
+MIB, GIB = 2**20, 2**30
+STEPS = 4
 
-MIB = 2**20
-WARM_UP_STEPS = 2
+# What selective checkpointing keeps: matrix products, and attention on any device.
+aten = torch.ops.aten
+EXPENSIVE_OPS = [
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_fused_attention_overrideable.default,
+]
+
+# For each link in GB/s: a limit as a share of plain training's peak, and whether to offload.
+BUDGETS = {
+    12: [(0.16, True)],
+    50: [(1.15, True), (0.56, False), (0.35, True), (0.12, True)],
+    300: [(0.12, True)],
+}
 
 
-def no_offloading(model, device):
+def checkpointing(bench, **options):
+    for layer in bench.model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, **options)
     return contextlib.nullcontext()
 
 
-def save_on_cpu(model, device):
-    return torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=device.type)
+def selective_checkpointing(bench):
+    contexts = functools.partial(create_selective_checkpoint_contexts, EXPENSIVE_OPS)
+    return checkpointing(bench, context_fn=contexts)
 
 
-def trl(model, device):
-    from accelerate import PartialState
-    from trl.models.activation_offloading import OffloadActivations
-
-    PartialState()  # TRL's logger needs it
-    offloader = OffloadActivations()
-    offloader.update_model_params(model)  # as TRL's own factory does
-    return offloader
+def save_on_cpu(bench):
+    return torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=bench.tokens.device.type)
 
 
-def ours(model, device):
-    from torch_storage_ext.compat.torchtune import OffloadActivations
-
-    return OffloadActivations()
+def trl(bench):
+    return trl_offloader(bench.model)
 
 
-OFFLOADERS = {offloader.__name__: offloader for offloader in (save_on_cpu, trl, ours)}
+def checkpointing_with_trl(bench):
+    checkpointing(bench)
+    return trl(bench)
+
+
+def offloader(bench):
+    return tse.ActivationOffloader(**bench.settings)
+
+
+def budget(bench, share, offload):
+    limit_bytes = bench.resident_bytes + int(share * bench.plain.peak_bytes)
+    return tse.MemoryBudget(limit_bytes, offload=offload, **bench.settings)
+
+
+# Each mode prepares the model, and returns the context in which the forward pass runs.
+MODES = {
+    "checkpointing": ("Checkpointing", checkpointing),
+    "selective": ("Selective checkpointing", selective_checkpointing),
+    "save_on_cpu": ("`save_on_cpu`", save_on_cpu),
+    "trl": ("TRL's offloader", trl),
+    "checkpointing+trl": ("Checkpointing with TRL's offloader", checkpointing_with_trl),
+    "offloader": ("`ActivationOffloader`", offloader),
+    "budget": ("`MemoryBudget`", budget),
+}
+DEFAULT_MODES = [mode for mode in MODES if mode != "budget"]
 
 
 class Result(NamedTuple):
+    """The peak is the highest of all steps. The rest is of the last step, where it is known."""
+
     peak_bytes: int
-    copied_bytes: int
     step_seconds: float
-    gradients: list[torch.Tensor]
+    offloaded_bytes: int | None
+    recomputed_bytes: int | None
+    identical: bool
 
 
-class CopyCounter(TorchDispatchMode):
-    """Counts the bytes that the other offloaders copy to the host. Modes cannot see ours."""
+class Bench:
+    """One model and batch, which every mode trains in turn."""
 
-    copied_bytes = 0
+    def __init__(self, hardware, layers):
+        self.hardware = hardware
+        scale = llama.SCALE if hardware.simulated else 1
+        self.settings = {"min_bytes": llama.MIN_BYTES} if hardware.simulated else {}
+        torch.manual_seed(0)
+        self.model = llama.llama(hardware.device, layers, scale)
+        self.tokens = llama.llama_tokens(hardware.device, scale=scale)
+        # This step makes the gradients and the libraries' workspaces, which stay from now on.
+        llama.llama_loss(self.model, self.tokens).backward()
+        self.expected = [parameter.grad.clone() for parameter in self.model.parameters()]
+        gc.collect()
+        self.resident_bytes = torch.accelerator.memory_allocated()
+        self.plain = self.measure(lambda bench: contextlib.nullcontext())
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default):
-            source = args[func is torch.ops.aten.copy_.default]
-            if result.is_cpu and not source.is_cpu:
-                self.copied_bytes += result.nbytes
-        return result
+    def measure(self, mode):
+        gc.collect()  # What the previous mode left would count in this one's peak.
+        try:
+            context = mode(self)
+            steps = [self._step(context) for _ in range(STEPS)]
+        finally:
+            for layer in self.model.model.layers:
+                vars(layer).pop("forward", None)  # Ends checkpointing.
+        return steps[-1]._replace(
+            peak_bytes=max(step.peak_bytes for step in steps),
+            identical=all(step.identical for step in steps),
+        )
 
-
-def measure(make_offloader, cpu_model, tokens, steps, clock):
-    gc.collect()  # the previous offloader's leftovers would count in this one's peak
-    model = copy.deepcopy(cpu_model).to(tokens.device)
-    offloader = make_offloader(model, tokens.device)
-
-    def step():
-        model.zero_grad()
-        start = clock()
-        with offloader:
-            loss = model(tokens)
+    def _step(self, context):
+        self.model.zero_grad(set_to_none=False)
+        torch.accelerator.reset_peak_memory_stats()
+        before, began = self._totals(context), self.hardware.finished_at()
+        with context:
+            loss = llama.llama_loss(self.model, self.tokens)
         loss.backward()
-        torch.accelerator.synchronize()
-        return clock() - start
+        seconds = self.hardware.finished_at() - began
+        peak_bytes = torch.accelerator.max_memory_allocated() - self.resident_bytes
+        moved = [
+            None if new is None else new - old
+            for old, new in zip(before, self._totals(context), strict=True)
+        ]
+        identical = all(
+            torch.equal(parameter.grad.view(torch.int16), expected.view(torch.int16))
+            for parameter, expected in zip(self.model.parameters(), self.expected, strict=True)
+        )
+        return Result(peak_bytes, seconds, *moved, identical)
 
-    for _ in range(WARM_UP_STEPS):
-        step()
-    torch.accelerator.reset_peak_memory_stats()
-    step_seconds = statistics.median(step() for _ in range(steps))
-    peak_bytes = torch.accelerator.max_memory_allocated()
-    if hasattr(offloader, "stats"):
-        copied_bytes = offloader.stats.bytes_offloaded // (WARM_UP_STEPS + steps)
-    else:
-        with CopyCounter() as counter:  # in a step of its own, as it slows the host
-            step()
-        copied_bytes = counter.copied_bytes
-    gradients = [parameter.grad.cpu() for parameter in model.parameters()]
-    return Result(peak_bytes, copied_bytes, step_seconds, gradients)
+    def _totals(self, context):
+        """The bytes that have been offloaded and recomputed so far."""
+        if hasattr(context, "stats"):
+            return context.stats.bytes_offloaded, getattr(context.stats, "bytes_recomputed", 0)
+        return self.hardware.bytes_to_host(), None
 
 
-def format_row(name, result, plain):
-    pairs = zip(result.gradients, plain.gradients, strict=True)
-    error = max((actual - expected).abs().max().item() for actual, expected in pairs)
-    return (
-        f"| {name} | {result.peak_bytes / MIB:.1f} | {result.peak_bytes / plain.peak_bytes:.3f}x "
-        f"| {result.copied_bytes / MIB:.1f} | {result.step_seconds * 1e3:.2f} "
-        f"| {result.step_seconds / plain.step_seconds:.3f}x | {error:.1g} |"
+def rows(modes, link):
+    """Yields each row's name, limit and mode."""
+    for name, mode in map(MODES.get, modes):
+        if mode is not budget:
+            yield name, "", mode
+            continue
+        for share, offload in BUDGETS.get(link, BUDGETS[50]):
+            limited = functools.partial(budget, share=share, offload=offload)
+            yield name if offload else f"{name}, `offload=False`", f"{share:.2f}x", limited
+
+
+def print_result(name, limit, result, plain):
+    moved = (result.offloaded_bytes, result.recomputed_bytes)
+    print_row(
+        name,
+        limit,
+        f"{result.peak_bytes / plain.peak_bytes:.3f}x",
+        f"{result.step_seconds / plain.step_seconds:.3f}x",
+        *("" if nbytes is None else f"{nbytes / MIB:,.1f}" for nbytes in moved),
+        "identical" if result.identical else "DIFFERENT",
     )
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
+def print_table(bench, modes, link=None):
+    """Goes on after a mode fails, and returns what went wrong."""
+    problems = []
+    print_heading("Mode", "Limit", "Peak", "Step", "Offloaded MiB", "Recomputed MiB", "Gradients")
+    for name, limit, mode in rows(modes, link):
+        try:
+            result = bench.measure(mode)
+        except Exception as error:
+            print_row(name, limit, "", "", "", "", f"FAILED: {type(error).__name__}")
+            problems.append(f"{name}: {traceback.format_exc()}")
+        else:
+            print_result(name, limit, result, bench.plain)
+            if not result.identical:
+                problems.append(f"{name}: the gradients differ from plain training's")
+        problems += [f"{name}: {report}" for report in bench.hardware.take_race_reports()[:3]]
+    return problems
+
+
+def layers_that_fit():
+    """By estimates for one full-size layer, which leave room for fragmentation."""
+    device_free_bytes, _ = torch.accelerator.get_memory_info()
+    # Weights, gradients and the expected gradients take 1.2 GiB, and activations 1.7 GiB.
+    on_device = (device_free_bytes - 4 * GIB) / (3.3 * GIB)
+    # Offloaders pin those activations, rounded up, and torch keeps what an earlier mode pinned.
+    on_host = psutil.virtual_memory().available / (7 * GIB)
+    return max(1, int(min(on_device, on_host, 32)))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--offloaders", nargs="+", choices=OFFLOADERS, default=list(OFFLOADERS))
-    parser.add_argument("--steps", type=positive, default=5, help="timed steps for each offloader")
-    parser.add_argument("--layers", type=positive, default=6)
-    parser.add_argument("--width", type=positive, default=128, help="a multiple of 4")
-    parser.add_argument("--batch", type=positive, default=8)
-    parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
+    parser = argument_parser(__doc__)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=DEFAULT_MODES)
+    parser.add_argument(
+        "--links", nargs="+", type=positive, default=list(BUDGETS), help="simulated, in GB/s"
+    )
+    parser.add_argument("--layers", type=positive, help="default: 16 simulated, or all that fit")
     options = parser.parse_args()
-    if options.width % 4:
-        parser.error(f"--width must be a multiple of the 4 heads, not {options.width}")
 
-    simulated = not torch.accelerator.is_available()
-    if simulated:
-        sim_device.load()
-    device = torch.accelerator.current_accelerator()
-    clock = sim_device.now if simulated else time.perf_counter
-    hardware = "SIMULATED device (virtual time, not GPU figures)" if simulated else device.type
-    torch.manual_seed(0)
-    model = Transformer(options.layers, options.width)
-    tokens = random_tokens(options.batch, options.length, device)
+    # Otherwise a GPU's attention gives other bits at each run, even in plain training.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
 
-    print(f"{hardware}, torch {torch.__version__}\n")
-    print("| offloader | peak MiB | peak | copied MiB | step ms | step | max gradient error |")
-    print("|---|---|---|---|---|---|---|")
-    plain = measure(no_offloading, model, tokens, options.steps, clock)
-    print(format_row("none", plain, plain))
-    reports = []
-    for name in options.offloaders:
-        result = measure(OFFLOADERS[name], model, tokens, options.steps, clock)
-        print(format_row(name, result, plain))
-        if simulated:
-            reports += [f"{name}: {report}" for report in sim_device.take_reports()]
-    if reports:
-        sys.exit("\n".join(["The race detector reported:", *reports]))
+    hardware = Hardware(options.sim_device)
+    layers = options.layers or (16 if hardware.simulated else layers_that_fit())
+    with sim_device.rates(llama.h100_rates()) if hardware.simulated else contextlib.nullcontext():
+        bench = Bench(hardware, layers)
+    print(f"{hardware}, {layers} layers, deterministic algorithms.")
+    print(
+        f"Plain training peaks {bench.plain.peak_bytes / MIB:,.1f} MiB above the weights and "
+        f"gradients, and its step takes {bench.plain.step_seconds * 1e3:,.0f} ms.",
+        flush=True,
+    )
+    problems = [] if bench.plain.identical else ["Plain training's gradients vary between steps."]
+
+    modes = [mode for mode in options.modes if "trl" not in mode or has_trl()]
+    if left_out := [MODES[mode][0] for mode in options.modes if mode not in modes]:
+        print(f"Left out, as trl is not installed: {'; '.join(left_out)}.")
+    if hardware.simulated:
+        for link in options.links:
+            print(f"\nWith a link of {link} GB/s:\n")
+            with sim_device.rates(llama.h100_rates(link)):
+                problems += print_table(bench, modes, link)
+    else:
+        print()
+        problems += print_table(bench, modes)
+    if problems:
+        sys.exit("\n".join(problems))
 
 
 if __name__ == "__main__":

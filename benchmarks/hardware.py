@@ -1,0 +1,81 @@
+"""What the accelerator benchmarks share: the device that they run on, and TRL's offloader."""
+
+import argparse
+import importlib.util
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test"))
+
+import sim_device
+
+
+class Hardware:
+    """The machine's accelerator, or the simulated one if it has none or `simulate` is set."""
+
+    def __init__(self, simulate=False):
+        self.simulated = simulate or not torch.accelerator.is_available()
+        if self.simulated:
+            sim_device.load()
+        self.device = torch.accelerator.current_accelerator()
+
+    def __str__(self):
+        if self.simulated:
+            name = "The SIMULATED device (these are not GPU figures)"
+        else:
+            name = torch.get_device_module(self.device).get_device_name()
+        return f"{name}, torch {torch.__version__}"
+
+    def finished_at(self):
+        """Waits for the device, and returns the time in seconds."""
+        torch.accelerator.synchronize()
+        return sim_device.now() if self.simulated else time.perf_counter()
+
+    def bytes_to_host(self):
+        """A running total, which only the simulated device keeps."""
+        return sim_device.counters().bytes_to_host if self.simulated else None
+
+    def take_race_reports(self):
+        return sim_device.take_reports() if self.simulated else []
+
+
+def has_trl():
+    return importlib.util.find_spec("trl") is not None
+
+
+def trl_offloader(model=None):
+    from accelerate import PartialState
+    from trl.models.activation_offloading import OffloadActivations
+
+    PartialState()  # TRL's logger needs it.
+    offloader = OffloadActivations()
+    if model is not None:
+        offloader.update_model_params(model)  # TRL's own factory does this too.
+    return offloader
+
+
+def argument_parser(docstring):
+    parser = argparse.ArgumentParser(description=docstring.splitlines()[0])
+    parser.add_argument(
+        "--sim-device", action="store_true", help="simulate, even if there is an accelerator"
+    )
+    return parser
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def print_row(*cells):
+    """Prints a row of a Markdown table at once, so that it outlives a later crash."""
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_heading(*cells):
+    print_row(*cells)
+    print("|" + "---|" * len(cells))
