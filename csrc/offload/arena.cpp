@@ -3,131 +3,84 @@
 #if __has_include(<sys/mman.h>)
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/llvmMathExtras.h>
 #include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <chrono>
 #include <mutex>
+#include <thread>
 #include <unordered_map>
 #include <utility>
-#include <vector>
+
+#include "arena_cache.h"
 
 namespace tse::arena {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr size_t kMinBlockBytes = 128 << 10;
-constexpr size_t kMaxCachedBytes = 32 << 20;
-// A quarter of Linux's default limit on a process's mappings (vm.max_map_count).
-constexpr size_t kMaxLiveBlocks = 16384;
+constexpr size_t kMinSlackBytes = 4 << 20;
+constexpr auto kIdleTime = std::chrono::seconds(3);
+// Each block, cached run and moved chunk may be a mapping of its own. These keep the first two to a
+// quarter of Linux's default limit (vm.max_map_count), and the third to an eighth.
+constexpr size_t kMaxBlocksAndRuns = 16384;
+constexpr uint64_t kMaxMovableBytes = uint64_t{8192} * kChunkBytes;
+
+size_t excess(size_t value, size_t limit) {
+  return value - std::min(value, limit);
+}
+
+// Note [Dense and lazy blocks]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// A dense block is resident from the start, on huge pages where there are any, and its pages are
+// cached when it is freed. That is why cached bytes are resident bytes. But a program may allocate
+// far more than it writes, and malloc charges it only for what it writes. So the arena grows
+// through lazy blocks: plain mappings, which are measured and unmapped when they are freed. New
+// pages go into a dense block only if the last lazy block of about its size was written in full,
+// and only until the dense blocks add up to what such lazy blocks did. Training repeats itself, so
+// its blocks are all dense by the second or third step.
+enum class Usage : uint8_t { kUnknown, kSparse, kFull };
 
 struct Block {
-  void* data;
   size_t bytes;
+  bool dense;
 };
 
-size_t page_bytes() {
-  static const size_t bytes = sysconf(_SC_PAGESIZE);
-  return bytes;
-}
-
-size_t round_up(size_t value, size_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
-// Fresh memory, on huge pages where the system has them. They spare a block most of its page
-// faults, and make direct I/O several times cheaper: the device gets a few segments rather than one
-// for each page. Most blocks are smaller than a huge page, so they are cut from shared regions.
-class Mapper {
- public:
-  // Returns null on failure.
-  void* map(size_t bytes) {
-    if (bytes > kRegionBytes / 2) {
-      return map_aligned(bytes);
-    }
-    if (bytes > spare_bytes_) {
-      drop_spare();
-      if ((spare_ = map_aligned(kRegionBytes)) == nullptr) {
-        return nullptr;
-      }
-      spare_bytes_ = kRegionBytes;
-    }
-    spare_bytes_ -= bytes;
-    return std::exchange(spare_, spare_ + bytes);
-  }
-
-  static void unmap(void* data, size_t bytes) {
-#ifdef MADV_COLD
-    // Linux frees part of a huge page only once it is split, which it puts off until memory is
-    // short. Advice about a part of one splits it now.
-    for (char* edge : {static_cast<char*>(data), static_cast<char*>(data) + bytes}) {
-      if (reinterpret_cast<uintptr_t>(edge) % kHugePageBytes != 0) {
-        madvise(edge == data ? edge : edge - page_bytes(), page_bytes(), MADV_COLD);
-      }
-    }
-#endif
-    munmap(data, bytes);
-  }
-
-  void drop_spare() {
-    if (spare_bytes_ != 0) {
-      unmap(spare_, std::exchange(spare_bytes_, 0));
-    }
-  }
-
- private:
-  static constexpr size_t kHugePageBytes = 2 << 20;
-  static constexpr size_t kRegionBytes = 16 << 20;
-
-  static char* map_aligned(size_t bytes) {
-    void* mapped = mmap(
-        nullptr,
-        bytes + kHugePageBytes,
-        PROT_READ | PROT_WRITE,
-        MAP_PRIVATE | MAP_ANONYMOUS,
-        -1,
-        0);
-    if (mapped == MAP_FAILED) {
-      return nullptr;
-    }
-    const auto address = reinterpret_cast<uintptr_t>(mapped);
-    const size_t lead = round_up(address, kHugePageBytes) - address;
-    char* data = static_cast<char*>(mapped) + lead;
-    if (lead != 0) {
-      munmap(mapped, lead);
-    }
-    munmap(data + bytes, kHugePageBytes - lead);
-#ifdef MADV_HUGEPAGE
-    madvise(data, bytes, MADV_HUGEPAGE);
-#endif
-    return data;
-  }
-
-  char* spare_ = nullptr;  // The rest of the current region.
-  size_t spare_bytes_ = 0;
-};
-
-// Note [The pool stays installed]
-// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// Note [The arena stays installed]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 // oneDNN frees memory through the raw_deleter of whichever CPU allocator is installed at that
-// moment, not of the one that allocated it. So the pool is never uninstalled, and its one deleter
+// moment, not of the one that allocated it. So the arena is never uninstalled, and its one deleter
 // takes torch's blocks as well as its own. When it is not serving, it passes every call on.
-class BlockPool final : public c10::Allocator {
+//
+// One mutex guards everything but the two atomics. Whenever it is free, the cache is within
+// cache_limit(), and a cache that is not empty has a thread that will give it back.
+class Arena final : public c10::Allocator {
  public:
-  static BlockPool& instance() {
-    static auto* pool = new BlockPool;  // Never destroyed: tensors outlive static destructors.
-    return *pool;
+  static Arena& instance() {
+    static auto* arena = new Arena;  // Never destroyed: tensors outlive static destructors.
+    return *arena;
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const bool ours = bytes >= kMinBlockBytes && bytes <= PTRDIFF_MAX && users_ > 0;
-    void* data = ours ? take(round_up(bytes, page_bytes())) : nullptr;
-    if (data == nullptr) {
+    const bool ours = bytes >= kMinBlockBytes && bytes <= PTRDIFF_MAX;
+    if (void* data = ours ? take(round_up(bytes, pages::page_bytes())) : nullptr) {
+      c10::profiledCPUMemoryReporter().New(data, bytes);
+      return {data, data, &deallocate, c10::Device(c10::kCPU)};
+    }
+    try {
+      return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    } catch (const c10::Error&) {
+      // Under a limit on the process's memory, the cache may be what is in the way.
+      if (stats().cached_bytes == 0) {
+        throw;
+      }
+      trim(0);
       return c10::GetDefaultCPUAllocator()->allocate(bytes);
     }
-    c10::profiledCPUMemoryReporter().New(data, bytes);
-    return {data, data, &deallocate, c10::Device(c10::kCPU)};
   }
 
   c10::DeleterFnPtr raw_deleter() const override {
@@ -138,25 +91,25 @@ class BlockPool final : public c10::Allocator {
     default_copy_data(destination, source, bytes);
   }
 
-  void add_user() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
-      c10::SetCPUAllocator(this);
+  void acquire() {
+    if (leases_++ == 0) {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
+        c10::SetCPUAllocator(this);
+      }
+      postpone_idleness();
     }
-    ++users_;
   }
 
-  void remove_user() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (--users_ == 0) {
-      shrink_cache(0);
-      mapper_.drop_spare();
+  void release() {
+    if (--leases_ == 0) {
+      postpone_idleness();
     }
   }
 
   Stats stats() {
     const std::lock_guard<std::mutex> lock(mutex_);
-    return {users_ > 0 && c10::GetCPUAllocator() == this, live_bytes_, cached_bytes_};
+    return {leases_ > 0 && c10::GetCPUAllocator() == this, live_bytes_, cache_.bytes()};
   }
 
   size_t take_peak_live_bytes() {
@@ -166,111 +119,203 @@ class BlockPool final : public c10::Allocator {
 
   void trim(size_t keep_cached_bytes) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    shrink_cache(keep_cached_bytes);
+    trim_locked(keep_cached_bytes);
   }
 
  private:
-  BlockPool() {
-    // A child must not inherit the mutex from a thread that it does not have.
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  Arena() {
+    // A child must not inherit the mutex from a thread that it does not have, nor a cache that no
+    // thread will give back. The parent would have to copy those pages at its next write, too.
+    pthread_atfork(
+        [] {
+          instance().mutex_.lock();
+          instance().cache_.shrink(0);
+        },
+        [] { instance().mutex_.unlock(); },
+        [] {
+          instance().watched_ = false;
+          instance().mutex_.unlock();
+        });
   }
 
   static void deallocate(void* data) {
-    const bool may_be_ours = reinterpret_cast<uintptr_t>(data) % page_bytes() == 0;
+    const bool may_be_ours = reinterpret_cast<uintptr_t>(data) % pages::page_bytes() == 0;
     if (!may_be_ours || !instance().give_back(data)) {
       c10::GetDefaultCPUAllocator()->raw_deallocate(data);
     }
   }
 
+  // Returns null if the block is to come from torch's allocator.
   void* take(size_t bytes) {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (live_.size() >= kMaxLiveBlocks) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    if (leases_ > 0) {
+      postpone_idleness();
+    } else if (cache_.bytes() == 0) {
       return nullptr;
     }
-    // The newest block of the size is the likeliest to be in the processor's cache.
-    const auto cached = std::find_if(
-        cache_.rbegin(), cache_.rend(), [&](const Block& block) { return block.bytes == bytes; });
-    void* data = nullptr;
-    if (cached != cache_.rend()) {
-      data = cached->data;
-      cached_bytes_ -= bytes;
-      cache_.erase(std::next(cached).base());
-    } else {
-      // A block too large to cache is likely to set the process's peak. Don't add to that.
-      if (bytes > kMaxCachedBytes) {
-        shrink_cache(0);
+    if (blocks_.size() + cache_.run_count() >= kMaxBlocksAndRuns) {
+      return nullptr;
+    }
+    const bool dense = should_be_dense(bytes);
+    auto placed = place(bytes, dense);
+    if (!placed.block) {
+      cache_.shrink(0);
+      if (placed = place(bytes, dense); !placed.block) {
+        return nullptr;
       }
-      data = mapper_.map(bytes);
     }
-    if (data != nullptr) {
-      live_.emplace(data, bytes);
-      live_bytes_ += bytes;
-      peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
-    }
-    return data;
+    blocks_.emplace(placed.block.data(), Block{bytes, dense});
+    live_bytes_ += bytes;
+    dense_bytes_ += dense ? bytes : 0;
+    peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
+    high_water_bytes_ = std::max(high_water_bytes_, live_bytes_);
+    settle_cache();
+    lock.unlock();
+    pages::populate(placed.fresh);
+    return placed.block.data();
   }
 
-  // Returns false if the block is not the pool's.
+  // See Note [Dense and lazy blocks].
+  bool should_be_dense(size_t bytes) {
+    const Usage usage = usage_of(bytes);
+    if (usage == Usage::kSparse) {
+      return false;
+    }
+    return bytes <= cache_.bytes() ||
+           (usage == Usage::kFull && dense_bytes_ + bytes <= proven_bytes_ + slack_bytes());
+  }
+
+  Cache::Assembled place(size_t bytes, bool dense) {
+    if (!dense) {
+      return {pages::map(bytes), {}};
+    }
+    if (const Span block = cache_.take(bytes)) {
+      return {block, {}};
+    }
+    // Half of the slack is left for the gaps that open up between blocks.
+    const size_t limit_bytes = excess(room_bytes(), bytes) + slack_bytes() / 2;
+    return cache_.assemble(bytes, limit_bytes, dense_bytes_ + cache_.bytes() <= kMaxMovableBytes);
+  }
+
+  // Returns false if the block is not the arena's.
   bool give_back(void* data) {
     std::unique_lock<std::mutex> lock(mutex_);
-    const auto entry = live_.extract(data);
+    const auto entry = blocks_.extract(data);
     if (entry.empty()) {
       return false;
     }
-    const size_t bytes = entry.mapped();
-    live_bytes_ -= bytes;
+    const Span block{reinterpret_cast<uintptr_t>(data), entry.mapped().bytes};
     c10::profiledCPUMemoryReporter().Delete(data);
-    if (users_ > 0 && bytes <= kMaxCachedBytes) {
-      shrink_cache(kMaxCachedBytes - bytes);
-      cache_.push_back({data, bytes});
-      cached_bytes_ += bytes;
-    } else {
-      lock.unlock();
-      Mapper::unmap(data, bytes);
+    if (entry.mapped().dense) {
+      live_bytes_ -= block.bytes;
+      dense_bytes_ -= block.bytes;
+      cache_.add(block);
+      settle_cache();
+      return true;
+    }
+    lock.unlock();
+    const bool full = pages::resident_bytes(block) >= block.bytes - block.bytes / 8;
+    pages::unmap(block);
+    lock.lock();
+    live_bytes_ -= block.bytes;
+    usage_of(block.bytes) = full ? Usage::kFull : Usage::kSparse;
+    if (full) {
+      proven_bytes_ += std::min(block.bytes, excess(high_water_bytes_, proven_bytes_));
     }
     return true;
   }
 
-  void shrink_cache(size_t limit_bytes) {
-    auto block = cache_.begin();
-    for (; cached_bytes_ > limit_bytes; ++block) {
-      Mapper::unmap(block->data, block->bytes);
-      cached_bytes_ -= block->bytes;
-    }
-    cache_.erase(cache_.begin(), block);
+  // Sizes are told apart in steps of a quarter of a power of two.
+  Usage& usage_of(size_t bytes) {
+    const size_t exponent = c10::llvm::Log2_64(bytes);
+    return usage_[4 * exponent + (bytes >> (exponent - 2)) % 4];
   }
 
+  size_t slack_bytes() const {
+    return std::max(kMinSlackBytes, high_water_bytes_ / 128);
+  }
+
+  // How much could be cached without making the process larger than it has been. The high-water
+  // mark alone would not say, as it includes the unwritten pages of lazy blocks.
+  size_t room_bytes() const {
+    return std::min(high_water_bytes_ - live_bytes_, excess(proven_bytes_, dense_bytes_));
+  }
+
+  size_t cache_limit() const {
+    return room_bytes() + slack_bytes();
+  }
+
+  void trim_locked(size_t keep_cached_bytes) {
+    cache_.shrink(keep_cached_bytes);
+    high_water_bytes_ = live_bytes_ + std::min(high_water_bytes_ - live_bytes_, keep_cached_bytes);
+  }
+
+  void postpone_idleness() {
+    idle_at_ = Clock::now() + kIdleTime;
+  }
+
+  // Restores the class's invariants after a change.
+  void settle_cache() {
+    cache_.shrink(cache_limit());
+    if (cache_.bytes() == 0 || watched_) {
+      return;
+    }
+    if (Clock::now() < idle_at_.load()) {
+      try {
+        std::thread(&Arena::give_back_when_idle, this).detach();
+        watched_ = true;
+        return;
+      } catch (const std::exception&) {
+        // The process can have no more threads, so the arena does without a cache.
+      }
+    }
+    trim_locked(0);
+  }
+
+  void give_back_when_idle() {
+    while (Clock::now() < idle_at_.load()) {
+      std::this_thread::sleep_until(idle_at_.load());
+    }
+    const std::lock_guard<std::mutex> lock(mutex_);
+    trim_locked(0);
+    watched_ = false;
+  }
+
+  std::atomic<int64_t> leases_{0};
+  std::atomic<Clock::time_point> idle_at_{Clock::time_point()};
+
   std::mutex mutex_;
-  std::atomic<int> users_{0};
-  Mapper mapper_;
-  std::unordered_map<void*, size_t> live_;
-  std::vector<Block> cache_;  // Oldest first.
-  size_t cached_bytes_ = 0;
+  Cache cache_;
+  bool watched_ = false;  // Whether a thread is in give_back_when_idle.
+  std::unordered_map<void*, Block> blocks_;
   size_t live_bytes_ = 0;
+  size_t dense_bytes_ = 0;  // The part of live_bytes_ that is in dense blocks.
   size_t peak_live_bytes_ = 0;
+  size_t high_water_bytes_ = 0;  // Never below live_bytes_.
+  size_t proven_bytes_ = 0;      // How much the program has been seen to write.
+  std::array<Usage, 4 * 64> usage_{};
 };
 
 }  // namespace
 
 void acquire() {
-  BlockPool::instance().add_user();
+  Arena::instance().acquire();
 }
 
 void release() {
-  BlockPool::instance().remove_user();
+  Arena::instance().release();
 }
 
 Stats stats() {
-  return BlockPool::instance().stats();
+  return Arena::instance().stats();
 }
 
 size_t take_peak_live_bytes() {
-  return BlockPool::instance().take_peak_live_bytes();
+  return Arena::instance().take_peak_live_bytes();
 }
 
 void trim(size_t keep_cached_bytes) {
-  BlockPool::instance().trim(keep_cached_bytes);
+  Arena::instance().trim(keep_cached_bytes);
 }
 
 }  // namespace tse::arena
