@@ -5,7 +5,6 @@ compiled the same thing.
 """
 
 import shlex
-import shutil
 from pathlib import Path
 
 from torch_storage_ext import _C, _build
@@ -33,7 +32,7 @@ class StandInCompiler:
         self._log.touch()
         paths = {"binary": BINARY, "log": self._log}
         quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
-        real = shutil.which(_build.compiler().split()[-1])
+        real = shlex.join(_build.compiler_command())
         self.path.write_text(_SCRIPT.format(real=real, while_compiling=while_compiling, **quoted))
         self.path.chmod(0o755)
 

@@ -1,11 +1,18 @@
 """Finding and building the binary, and the commands that do so."""
 
+import contextlib
+import errno
+import fcntl
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
+import filelock
 import pytest
 import torch
 
@@ -106,7 +113,7 @@ def test_ranks_that_import_at_once_make_one_build(compiler):
     assert cached_files() == [BINARY.name]
 
 
-def test_a_killed_build_blocks_nobody_and_is_cleaned_up(compiler, tmp_path):
+def test_a_killed_build_blocks_nobody(compiler, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     stuck = StandInCompiler(tmp_path / "stuck", while_compiling=f"! cat '{pipe}'")
     command = [sys.executable, "-c", "import torch_storage_ext"]
@@ -119,7 +126,78 @@ def test_a_killed_build_blocks_nobody_and_is_cleaned_up(compiler, tmp_path):
         assert "building" in abandoned
         assert _build.ensure_binary().name == BINARY.name
     assert compiler.builds == 1
+    assert cached_files() == [BINARY.name, abandoned]
+
+
+@pytest.fixture
+def instant_build(package, monkeypatch):
+    """Replaces the compiler's process. Each function in the list runs during one build."""
+    meanwhile = []
+
+    def compile_in(compiler, scratch):
+        if meanwhile:
+            meanwhile.pop()()
+        return Path(shutil.copy(BINARY, scratch / "built"))
+
+    monkeypatch.setattr(_build, "_compile", compile_in)
+    return meanwhile
+
+
+def test_a_later_build_removes_what_a_killed_one_left_a_day_ago(instant_build):
+    for name, hours in {"_C-old.so.building-a": 25, "_C-new.so.building-b": 1}.items():
+        (scratch := _build.cache_dir() / name / "objects").mkdir(parents=True)
+        os.utime(scratch.parent, (time.time() - hours * 3600,) * 2)
+    _build.ensure_binary()
+    assert set(cached_files()) == {BINARY.name, "_C-new.so.building-b"}
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_two_nodes_whose_locks_do_not_meet_both_get_the_first_binary(
+    instant_build, monkeypatch, hard_links
+):
+    monkeypatch.setattr(filelock, "FileLock", lambda *_, **__: contextlib.nullcontext())
+    if not hard_links:
+        monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    inodes = []
+
+    def node():
+        inodes.append(_build.ensure_binary().stat().st_ino)
+
+    instant_build.append(node)  # The second node starts and finishes while the first compiles.
+    node()
+    assert inodes == [inodes[0]] * 2
     assert cached_files() == [BINARY.name]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("error", ["ENOLCK", "ENOSYS", "EWOULDBLOCK"])
+def test_a_lock_that_is_refused_or_never_released_does_not_stop_the_build(
+    instant_build, monkeypatch, error
+):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(getattr(errno, error), error)))
+    monkeypatch.setattr(_build, "_LOCK_WAIT_SECONDS", 0.01)
+    assert _build.ensure_binary().read_bytes() == BINARY.read_bytes()
+
+
+def test_a_compiler_whose_path_has_a_space_builds(package, monkeypatch):
+    compiler = StandInCompiler(package.parent / "Ann's tools")
+    monkeypatch.setenv("CXX", str(compiler.path))
+    assert _build.ensure_binary().is_file()
+    assert compiler.builds == 1
+
+
+def test_cxx_may_be_a_relative_path_or_a_command_with_arguments(package, monkeypatch):
+    path = str(StandInCompiler(package.parent / "my tools").path)
+    for cxx, command in {
+        "my tools/c++": [path],
+        f"{shlex.quote(path)} -pipe": [path, "-pipe"],
+        "env c++": [shutil.which("env"), "c++"],
+    }.items():
+        monkeypatch.setenv("CXX", cxx)
+        assert _build.compiler_command() == command
+    monkeypatch.setenv("CXX", "Ann's missing/c++")
+    with pytest.raises(ImportError, match=r"`Ann's missing/c\+\+` was not found"):
+        _build.compiler_command()
 
 
 def test_a_failed_compile_shows_the_compilers_output_and_leaves_nothing(package):

@@ -7,6 +7,7 @@ that went into it. Upgrading torch changes the name, and the next import builds 
 setup.py loads this file by its path, so it imports nothing from the package.
 """
 
+import contextlib
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -16,6 +17,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -26,6 +29,8 @@ CACHE_VARIABLE = "TORCH_STORAGE_EXT_CACHE"
 FLAGS_VARIABLE = "TORCH_STORAGE_EXT_CXXFLAGS"
 
 _SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[0]
+_LOCK_WAIT_SECONDS = 300  # Several times as long as a build takes.
+_ABANDONED_AFTER_SECONDS = 24 * 3600  # Far longer than a build, or than nodes' clocks differ by.
 _SETUP_SCRIPT = """\
 from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension
@@ -96,20 +101,18 @@ def load() -> ModuleType:
 def build(binary: Path) -> None:
     """Compiles `binary`, unless another process does so first.
 
-    The lock is the kernel's, so it dies with its holder. The file appears by a rename, so it is
-    whole or absent.
+    Nodes may share the cache while their file locks do not reach each other, so nothing here needs
+    the lock to be correct. Each build has a directory of its own, and the binary gets its name only
+    when it is whole.
     """
-    from filelock import FileLock
-
-    _check_compiler()
+    compiler = compiler_command()
     scratch_prefix = f"{binary.name}.building-"
     try:
         binary.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{binary}.lock"):
+        with _lock_if_possible(f"{binary}.lock"):
             if binary.is_file():
                 return
-            for abandoned in binary.parent.glob(f"{scratch_prefix}*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
+            _remove_abandoned_builds(binary.parent)
             with tempfile.TemporaryDirectory(prefix=scratch_prefix, dir=binary.parent) as scratch:
                 print(
                     f"torch_storage_ext: compiling for torch {torch.__version__} "
@@ -117,7 +120,7 @@ def build(binary: Path) -> None:
                     file=sys.stderr,
                     flush=True,
                 )
-                os.replace(_compile(Path(scratch)), binary)
+                _publish(_compile(compiler, Path(scratch)), binary)
     except OSError as error:
         raise BuildError(
             f"torch_storage_ext cannot write its compiled extension to {binary.parent}: {error}\n"
@@ -126,8 +129,50 @@ def build(binary: Path) -> None:
         ) from error
 
 
-def compiler() -> str:
-    return os.environ.get("CXX", "").strip() or ("cl" if sys.platform == "win32" else "c++")
+def compiler_command() -> list[str]:
+    """What CXX names: a program, whose path may have spaces, or a command such as `ccache g++`."""
+    chosen = os.environ.get("CXX", "").strip() or ("cl" if sys.platform == "win32" else "c++")
+    words = [chosen]
+    if shutil.which(chosen) is None:
+        with contextlib.suppress(ValueError):  # An unmatched quote: report it as not found.
+            words = shlex.split(chosen)
+    program = shutil.which(words[0])
+    if program is None:
+        raise BuildError(
+            f"torch_storage_ext needs a C++ compiler to build for torch {torch.__version__}, and "
+            f"`{chosen}` was not found.\nInstall one (for example `apt install g++`), point "
+            "CXX at one, or run `python -m torch_storage_ext build` where there is one."
+        )
+    return [os.path.abspath(program), *words[1:]]  # The build runs in another directory.
+
+
+@contextlib.contextmanager
+def _lock_if_possible(path: str) -> Iterator[None]:
+    """Spares the ranks of one node from all compiling. The lock dies with its holder."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as stack:
+        # Some file systems refuse locks. A timeout is an OSError too.
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(path, timeout=_LOCK_WAIT_SECONDS))
+        yield
+
+
+def _remove_abandoned_builds(cache: Path) -> None:
+    """Only its age tells a killed build's directory from one that another node is using."""
+    for scratch in cache.glob("_C-*.building-*"):
+        with contextlib.suppress(OSError):  # Its owner, or another node, may remove it first.
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(scratch)
+
+
+def _publish(built: Path, binary: Path) -> None:
+    """The first to finish wins. On NFS, replacing a binary can crash a node that has loaded it."""
+    try:
+        os.link(built, binary)
+    except OSError:
+        if not binary.is_file():  # The file system has no hard links.
+            os.replace(built, binary)
 
 
 def _source_names(pattern: str) -> list[str]:
@@ -145,16 +190,7 @@ def _compile_flags() -> list[str]:
     return defaults + _user_flags()
 
 
-def _check_compiler() -> None:
-    if shutil.which(compiler().split()[0]) is None:
-        raise BuildError(
-            f"torch_storage_ext needs a C++ compiler to build for torch {torch.__version__}, and "
-            f"`{compiler()}` was not found.\nInstall one (for example `apt install g++`), point "
-            "CXX at one, or run `python -m torch_storage_ext build` where there is one."
-        )
-
-
-def _compile(scratch: Path) -> Path:
+def _compile(compiler: list[str], scratch: Path) -> Path:
     # One translation unit: parsing torch's headers is nearly all of the build, so do it once.
     (scratch / "all.cpp").write_text(
         "#include <torch/csrc/python_headers.h>\n"
@@ -168,8 +204,8 @@ def _compile(scratch: Path) -> Path:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # To find our torch.
         # Left alone, setuptools takes the compiler that built Python, which may not be here, and
         # its older releases compile C++ with CC.
-        "CC": compiler(),
-        "CXX": compiler(),
+        "CC": shlex.join(compiler),
+        "CXX": shlex.join(compiler),
     }
     # A subprocess keeps setuptools' monkey-patching out of the user's program.
     result = subprocess.run(
@@ -185,7 +221,7 @@ def _compile(scratch: Path) -> Path:
     if result.returncode != 0:
         raise BuildError(
             f"{result.stdout[-6000:]}\ntorch_storage_ext failed to compile for torch "
-            f"{torch.__version__} with `{compiler()}`; the compiler's output is above.\n"
+            f"{torch.__version__} with `{shlex.join(compiler)}`; its output is above.\n"
             "The usual causes are missing Python headers (`apt install python3-dev`) and a "
             "compiler that is too old for this torch (point CXX at a newer one)."
         )

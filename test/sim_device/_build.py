@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -42,11 +41,13 @@ def build():
 def compile_to(output):
     from torch.utils import cpp_extension  # slow to import
 
+    from torch_storage_ext._build import compiler_command
+
     # Parsing torch's headers is much of the work, so all the files form one translation unit.
     unit = output.with_suffix(".cpp")
     unit.write_text("".join(f'#include "{file}"\n' for file in sorted(SOURCES.glob("*.cpp"))))
     command = [
-        *shlex.split(os.environ.get("CXX", "c++")),
+        *compiler_command(),
         *FLAGS,
         *(f"-isystem{path}" for path in cpp_extension.include_paths()),
         *(f"-L{path}" for path in cpp_extension.library_paths()),
