@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+import prerequisites
 import torch_storage_ext as tse
 from sim_device import pytest_plugin
 
@@ -13,12 +14,19 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the device tests, and only those, on the simulated accelerator",
     )
+    parser.addoption(
+        "--accelerator-only",
+        action="store_true",
+        help="run the device tests, and only those, on the machine's accelerator",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sim: runs only with --sim-device")
     if config.getoption("--sim-device"):
         config.pluginmanager.register(pytest_plugin)
+    if config.getoption("--accelerator-only") and not present_accelerators():
+        raise pytest.UsageError("--accelerator-only needs an accelerator, and torch finds none")
 
 
 def present_accelerators():
@@ -27,11 +35,15 @@ def present_accelerators():
     return [torch.accelerator.current_accelerator().type]
 
 
+def only_device_tests(config):
+    return config.getoption("--sim-device") or config.getoption("--accelerator-only")
+
+
 def pytest_generate_tests(metafunc):
     """A test runs on each device if it takes `device`, and not on the CPU if `accelerator`."""
     accelerators = present_accelerators()
     if "device" in metafunc.fixturenames:
-        cpu = [] if metafunc.config.getoption("--sim-device") else ["cpu"]
+        cpu = [] if only_device_tests(metafunc.config) else ["cpu"]
         metafunc.parametrize("device", cpu + accelerators)
     if "accelerator" in metafunc.fixturenames and accelerators:
         metafunc.parametrize("accelerator", accelerators)
@@ -40,9 +52,11 @@ def pytest_generate_tests(metafunc):
 def belongs_in_this_run(item):
     arguments = getattr(item, "fixturenames", ())
     marked = item.get_closest_marker("sim") is not None
-    if item.config.getoption("--sim-device"):
-        return marked or "device" in arguments or "accelerator" in arguments
-    return not marked and ("accelerator" not in arguments or bool(present_accelerators()))
+    if marked:
+        return item.config.getoption("--sim-device")
+    if only_device_tests(item.config):
+        return "device" in arguments or "accelerator" in arguments
+    return "accelerator" not in arguments or bool(present_accelerators())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -64,12 +78,14 @@ def seeded():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return fail_skips_in_ci((yield))
+    return fail_skips_in_ci(prerequisites.skip_if_one_was_missing((yield)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
-    return fail_skips_in_ci((yield))
+    with prerequisites.deferring_missing_imports():
+        report = yield
+    return fail_skips_in_ci(prerequisites.skip_if_one_was_missing(report))
 
 
 def fail_skips_in_ci(report):
