@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Builds one wheel, installs it beside each supported torch, and runs the suite against it.
 #
-#   scripts/matrix.sh [2.6 2.9 2.13 newest]
+#   scripts/matrix.sh [2.6 2.9 2.11 2.13 newest]
 #
 # It needs micromamba, for the Pythons and for the small CPU builds of old torches. The environments
-# take some 12 GB, and are kept in $MATRIX_DIR for the next run.
+# take over 12 GB, and are kept in $MATRIX_DIR for the next run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -15,6 +15,7 @@ describe() {
   case $1 in
     2.6) conda=(python=3.10 'pytorch=2.6.0=cpu_generic*') pip=(torchao==0.10.0 'peft<0.19') ;;
     2.9) conda=(python=3.12 'pytorch=2.9.1=cpu_generic*') pip=(torchao==0.16.0) ;;
+    2.11) conda=(python=3.12) pip=(torch==2.11.0 torchao==0.17.0) ;;
     2.13) conda=(python=3.11) pip=(torch==2.13.0) ;;
     newest) conda=(python=3.13) pip=(--upgrade torch) ;;
     *) echo "no such entry: $1" >&2 && exit 2 ;;
@@ -33,7 +34,7 @@ run_entry() {
   suite=$scratch/suite-$1
   mkdir "$suite"
   cp -r README.md pyproject.toml benchmarks docs examples test "$suite"
-  rm "$suite/test/test_install.py" # Installs from the checkout, which `make test` covers.
+  rm "$suite"/test/test_{install,make}.py # They need the checkout, which `make test` covers.
   cd "$suite"
   export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH OMP_NUM_THREADS=1
   unset CI # Some tests are for one torch only, and say so by skipping.
@@ -51,7 +52,7 @@ trap 'rm -rf "$scratch"' EXIT
 "${PYTHON:-python3}" -m build --outdir "$scratch" . >"$scratch/build.log" || { cat "$scratch/build.log" && exit 1; }
 wheel=$(echo "$scratch"/*.whl)
 
-[ $# -gt 0 ] || set -- 2.6 2.9 2.13 newest
+[ $# -gt 0 ] || set -- 2.6 2.9 2.11 2.13 newest
 failed=()
 for entry in "$@"; do
   echo "=== torch $entry"
