@@ -1,13 +1,15 @@
-# Every target sets up what it needs in .venv. To use another torch: make test TORCH=torch==2.9.1
+# Every target but device-check sets up what it needs in .venv.
+# To use another torch: make test TORCH=torch==2.9.1
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 
+callers_path := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 python := $(abspath $(VENV))/bin/python
 cpp_files = $(shell find csrc test -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format benchmark matrix sanitize leaks clean
+.PHONY: demo test lint format benchmark device-check matrix sanitize leaks clean
 
 demo: $(VENV)/.has-examples
 	$(python) examples/finetune.py $(ARGS)
@@ -32,6 +34,11 @@ format: $(VENV)/.has-dev
 benchmark: $(VENV)/.has-dev
 	$(python) benchmarks/offload.py $(ARGS)
 
+# It installs nothing, and uses the caller's Python, whose torch is the one that suits the card.
+device-check: PATH := $(callers_path)
+device-check:
+	$(PYTHON) scripts/device_check.py $(ARGS)
+
 matrix: $(VENV)/.has-dev
 	PYTHON=$(python) scripts/matrix.sh $(ARGS)
 
@@ -44,12 +51,17 @@ leaks: $(VENV)/.has-dev
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
-# torch goes in first, so that no other package gets to choose its version.
+# torch goes in first, so that no other package gets to choose its version. The file holds the
+# requirement that was installed, and is out of date when TORCH asks for another.
+ifneq ($(TORCH),$(shell cat $(VENV)/.has-torch 2>/dev/null))
+.PHONY: $(VENV)/.has-torch
+endif
 $(VENV)/.has-torch:
-	$(PYTHON) -m venv $(VENV)
+	rm -f $@
+	test -x $(python) || $(PYTHON) -m venv $(VENV)
 	$(python) -m pip install -q '$(TORCH)'
-	touch $@
+	echo '$(TORCH)' > $@
 
 $(VENV)/.has-%: $(VENV)/.has-torch pyproject.toml
-	$(python) -m pip install -q -e '.[$*]'
+	$(python) -m pip install -q -e '.[$*]' '$(TORCH)'
 	touch $@

@@ -12,6 +12,7 @@ import gc
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -88,15 +89,16 @@ def budget(bench, share, offload):
     return tse.MemoryBudget(limit_bytes, offload=offload, **bench.settings)
 
 
-# Each mode prepares the model, and returns the context in which the forward pass runs.
+# Each mode prepares the model, and returns the context in which the forward pass runs. Those that
+# pin the most host memory come last, so that running out of it loses the fewest rows.
 MODES = {
     "checkpointing": ("Checkpointing", checkpointing),
     "selective": ("Selective checkpointing", selective_checkpointing),
-    "save_on_cpu": ("`save_on_cpu`", save_on_cpu),
-    "trl": ("TRL's offloader", trl),
     "checkpointing+trl": ("Checkpointing with TRL's offloader", checkpointing_with_trl),
-    "offloader": ("`ActivationOffloader`", offloader),
     "budget": ("`MemoryBudget`", budget),
+    "offloader": ("`ActivationOffloader`", offloader),
+    "trl": ("TRL's offloader", trl),
+    "save_on_cpu": ("`save_on_cpu`", save_on_cpu),
 }
 DEFAULT_MODES = [mode for mode in MODES if mode != "budget"]
 
@@ -208,13 +210,20 @@ def print_table(bench, modes, link=None):
     return problems
 
 
+def available_host_bytes():
+    """In a container, psutil reports the whole machine's memory, and not the container's limit."""
+    files = map(Path("/sys/fs/cgroup").joinpath, ["memory.max", "memory/memory.limit_in_bytes"])
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return min([psutil.virtual_memory().available, *(int(n) for n in limits if n != "max")])
+
+
 def layers_that_fit():
     """By estimates for one full-size layer, which leave room for fragmentation."""
     device_free_bytes, _ = torch.accelerator.get_memory_info()
     # Weights, gradients and the expected gradients take 1.2 GiB, and activations 1.7 GiB.
     on_device = (device_free_bytes - 4 * GIB) / (3.3 * GIB)
     # Offloaders pin those activations, rounded up, and torch keeps what an earlier mode pinned.
-    on_host = psutil.virtual_memory().available / (7 * GIB)
+    on_host = available_host_bytes() / (7 * GIB)
     return max(1, int(min(on_device, on_host, 32)))
 
 
@@ -236,7 +245,7 @@ def main():
     layers = options.layers or (16 if hardware.simulated else layers_that_fit())
     with sim_device.rates(llama.h100_rates()) if hardware.simulated else contextlib.nullcontext():
         bench = Bench(hardware, layers)
-    print(f"{hardware}, {layers} layers, deterministic algorithms.")
+    print(f"{hardware}, with deterministic algorithms. Layers: {layers}.")
     print(
         f"Plain training peaks {bench.plain.peak_bytes / MIB:,.1f} MiB above the weights and "
         f"gradients, and its step takes {bench.plain.step_seconds * 1e3:,.0f} ms.",

@@ -79,3 +79,10 @@ def print_row(*cells):
 def print_heading(*cells):
     print_row(*cells)
     print("|" + "---|" * len(cells))
+
+
+if __name__ == "__main__":
+    simulate = argument_parser("Names the accelerator.").parse_args().sim_device
+    if not simulate and not torch.accelerator.is_available():
+        sys.exit(f"torch {torch.__version__} finds no accelerator. --sim-device simulates one.")
+    print(Hardware(simulate))
