@@ -83,7 +83,7 @@ def test_pool_can_be_switched_off(tmp_path):
         assert not pool_is_serving()
 
 
-def test_resident_pages_are_reused_by_blocks_of_other_sizes(leased):
+def test_blocks_of_other_sizes_reuse_pages_without_faults(leased):
     warm_up(MIB, 64)
     faults = page_faults()
     for nbytes, count in [(60 * MIB, 1), (384 << 10, 100), (7 * MIB, 8), (60 * MIB, 1)]:
@@ -92,7 +92,7 @@ def test_resident_pages_are_reused_by_blocks_of_other_sizes(leased):
     assert page_faults() - faults < 25
 
 
-def test_scattered_resident_pages_are_moved_together_for_a_large_block(leased):
+def test_scattered_pages_make_a_large_block_without_faults(leased):
     warm_up(8 * MIB, 16)
     blocks = [filled(8 * MIB, index) for index in range(16)]
     del blocks[::2]
@@ -105,7 +105,7 @@ def test_scattered_resident_pages_are_moved_together_for_a_large_block(leased):
     ]
 
 
-def test_resident_pages_serve_the_optimizer_and_the_next_step(tmp_path):
+def test_the_optimizer_and_the_next_step_reuse_pages_without_faults(tmp_path):
     offloader = offloader_for("cpu", tmp_path)
     with offloader:
         warm_up(4 * MIB, 16)
