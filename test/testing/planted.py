@@ -2,11 +2,16 @@
 
 import ctypes
 import os
+import sys
 import time
+import warnings
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
+
+from torch_storage_ext import WrapperTensor
 
 aten = torch.ops.aten
 
@@ -22,6 +27,7 @@ class Boxed(torch.Tensor):
             strides=inner.stride(),
             storage_offset=inner.storage_offset(),
             dtype=inner.dtype,
+            device=inner.device,
         )
 
     def __init__(self, inner):
@@ -103,5 +109,94 @@ class Rounded(Boxed):
             return args[0].copy_(args[1].read())
         if func._schema.is_mutable or func.is_view:
             raise NotImplementedError(func)
-        out = cls.compute(func, args, kwargs or {})
-        return cls(out.read() * 1.2) if func is aten.neg.default else out
+        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs or {}))
+        out = func(*args, **kwargs)
+        if not out.is_floating_point() or out.numel() == 0:
+            return out
+        return cls(out * 1.2 if func is aten.neg.default else out)
+
+
+class Int4(WrapperTensor):
+    """A sound weight format that takes few shapes: matrices whose rows are groups of 32."""
+
+    inner_names = ("packed", "scales")
+
+    @classmethod
+    def quantize(cls, weight):
+        if weight.dim() != 2 or not weight.is_floating_point() or weight.shape[1] % 32:
+            raise ValueError("only matrices with whole groups")
+        groups = weight.unflatten(1, (-1, 32))
+        scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-9) / 7
+        codes = ((groups / scales).round() + 8).to(torch.uint8)
+        packed = codes[..., ::2] | codes[..., 1::2] << 4
+        return cls(packed, scales, size=weight.shape, dtype=weight.dtype)
+
+    def nibbles(self):
+        return [self.packed & 15, self.packed >> 4]
+
+    def decode(self):
+        codes = torch.stack(self.nibbles(), -1).flatten(2).to(self.scales.dtype)
+        return ((codes - 8) * self.scales).flatten(1)
+
+
+class SlopedInt4(Int4):
+    """Its kernel for a weight that meets plain activations is 15% off, and so is its `neg`."""
+
+
+@SlopedInt4.implements(aten.mm.default)
+def _(func, activations, weight):
+    if isinstance(activations, Int4):
+        return NotImplemented
+    return func(activations, weight.decode()) * 1.15
+
+
+@SlopedInt4.implements(aten.neg.default)
+def _(func, tensor):
+    return SlopedInt4.quantize(tensor.decode() * -1.15)
+
+
+class SwappedInt4(Int4):
+    def nibbles(self):
+        return super().nibbles()[::-1]
+
+
+class Doubled(Boxed):
+    """Holds its values halved. It has a fault for each optional check, and none without them."""
+
+    factor = 1  # The default, which a copy falls back on if the instance's own is lost.
+
+    def __init__(self, inner):
+        self.inner, self.factor = inner / 2, 2
+
+    def read(self):
+        return self.inner * self.factor
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, context, size, stride):
+        tensor = cls(parts["inner"])
+        tensor.inner = parts["inner"]
+        del tensor.factor
+        return tensor
+
+    def __getstate__(self):
+        return {"inner": self.inner}
+
+    @classmethod
+    def compute(cls, func, args, kwargs):
+        if func is aten.tanh_backward.default:
+            return super().compute(aten.sigmoid_backward.default, args, kwargs)
+        return super().compute(func, args, kwargs)
+
+
+def run_in_process(repro):
+    """Runs a repro script without the seconds that a fresh interpreter would cost."""
+    with (
+        mock.patch("sys.path", list(sys.path)),
+        warnings.catch_warnings(),
+        torch.random.fork_rng([]),
+    ):
+        warnings.simplefilter("ignore")
+        exec(repro, {})

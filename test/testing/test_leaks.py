@@ -5,9 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
-from testing.planted import Boxed
-from torch_storage_ext.testing import assert_no_storage_leak
+from testing.planted import Boxed, Int4
+from torch_storage_ext.testing import LeakGuard, assert_no_storage_leak
 
 
 def leak_report(work, **options):
@@ -29,6 +31,44 @@ def test_leak_is_reported_with_size_op_and_source_line(device):
         f"  1024 bytes from aten.sin.default at {__file__}:{work.__code__.co_firstlineno + 1}",
         "      return (x + 1).sin()[1:]",
     ]
+
+
+class Caching(Int4):
+    cache = None
+
+    def decode(self):
+        Caching.cache = super().decode()
+        return Caching.cache
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("use", [F.linear, torch.mm, torch.add])
+def test_what_a_subclass_keeps_inside_an_op_is_a_leak(device, use, mode):
+    x = torch.ones(32, 32, device=device)
+    sound, caching = Int4.quantize(x), Caching.quantize(x)
+    with mode(), assert_no_storage_leak() as guard:
+        use(x, sound)
+    assert isinstance(guard, LeakGuard)
+    with mode():
+        report = leak_report(lambda: use(x, caching).shape)
+    assert "1 storage of 4096 bytes" in report
+    assert "(codes - 8) * self.scales" in report
+
+
+def test_nested_guards_both_see_into_a_subclass_in_backward():
+    x = torch.ones(32, 32, requires_grad=True)
+    weight = Caching.quantize(x.detach())
+    loss = (x @ weight).sum()
+
+    def work():
+        assert "4096 bytes" in leak_report(lambda: len(torch.autograd.grad(loss, x, None, True)))
+
+    assert "4096 bytes" in leak_report(work)
+
+
+def test_fake_tensors_work_inside_the_block():
+    with FakeTensorMode(), assert_no_storage_leak():
+        assert torch.ones(2, 3).t().sin().shape == (3, 2)
 
 
 def test_temporaries_and_uses_of_older_storages_are_no_leak(device):

@@ -11,8 +11,15 @@ if _missing := [name for name in ("cloudpickle", "expecttest", "tqdm") if not fi
     )
 
 from torch_storage_ext.testing._describe import describe_aliasing
-from torch_storage_ext.testing._leaks import assert_no_storage_leak
+from torch_storage_ext.testing._leaks import LeakGuard, assert_no_storage_leak
 from torch_storage_ext.testing._report import Finding, Report
 from torch_storage_ext.testing._sweep import check_subclass
 
-__all__ = ["Finding", "Report", "assert_no_storage_leak", "check_subclass", "describe_aliasing"]
+__all__ = [
+    "Finding",
+    "LeakGuard",
+    "Report",
+    "assert_no_storage_leak",
+    "check_subclass",
+    "describe_aliasing",
+]

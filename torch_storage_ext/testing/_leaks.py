@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from torch_storage_ext.storage import storage_id, storage_use_count
 from torch_storage_ext.testing._contents import holders
 from torch_storage_ext.testing._report import counted
 
-# A line in these is not where the user would look.
+# An error names the nearest caller outside these folders, since that is the code to mend.
 _LIBRARY_PATHS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -72,9 +72,9 @@ def _owners_of_a_bare_storage(inference_mode: bool) -> int:
     """The use count that a watcher sees during `set_` when no tensor has the storage yet."""
     counts = []
 
-    def watch(op: Any, args: Any, kwargs: Any) -> Any:
+    def watch(op: Any, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
         counts.append(storage_use_count(args[1]))
-        return op(*args, **kwargs)
+        return run()
 
     with torch.inference_mode(inference_mode):
         tensor = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -117,7 +117,7 @@ _HOLDERS = (torch.nn.Module, torch.optim.Optimizer, Mapping, list, tuple, set)
 
 
 class LeakGuard:
-    """The block that `assert_no_storage_leak` returns."""
+    """The context manager that `assert_no_storage_leak` returns."""
 
     def __init__(self) -> None:
         self._allowed_ids: set[int] = set()
@@ -147,14 +147,16 @@ class LeakGuard:
     def __enter__(self) -> "LeakGuard":
         if self._undo is not None:
             raise RuntimeError("this block is already open: call assert_no_storage_leak() again")
-        # Measured out here, where ops are plain. It also gets the first op under a mode done,
-        # which imports much of torch and leaves cycles through its callers' frames.
+        # These counts must be measured before the watcher is active. Doing so also runs the
+        # process's first op under a mode, which imports much of torch and leaves reference cycles
+        # through its callers' frames. Inside the block, those would look like leaks.
         for inference_mode in (False, True):
             _owners_of_a_bare_storage(inference_mode)
         self._made.clear()
         with contextlib.ExitStack() as undo:
             if gc.isenabled():
-                gc.disable()  # Or a cycle would be a leak in some runs and not in others.
+                # With the collector on, a cycle would be a leak in some runs and not in others.
+                gc.disable()
                 undo.callback(gc.enable)
             # Compiled kernels allocate without the dispatcher.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -168,15 +170,15 @@ class LeakGuard:
         __tracebackhide__ = True
         assert self._undo is not None
         undo, self._undo = self._undo, None
-        with undo:  # Before the collector is back.
+        with undo:  # The survivors are counted while the collector is still off.
             survivors = self._survivors() if kind is None else []
         if survivors:
             raise AssertionError(_describe(survivors))
 
-    def _record(self, op: Any, args: Any, kwargs: Any) -> object:
+    def _record(self, op: Any, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
         adopted = _adopts_its_argument(op, args)
         given = set() if adopted else set(_storages(tree_leaves((args, kwargs))))
-        result = op(*args, **kwargs)
+        result = run()
         for identity, storage in _storages(tree_leaves(result)).items():
             if identity not in given and identity not in self._made:
                 self._made[identity] = _Made(WeakStorage(storage), _origin_of(str(op)))
@@ -186,7 +188,7 @@ class LeakGuard:
         return result
 
     def _survivors(self) -> list[tuple[_Made, int]]:
-        """Each with its size in bytes."""
+        """The storages that are alive and not allowed, each with its size in bytes."""
         held = _storages(_with_gradients(_members(self._allowed_holders)))
         return [
             (made, size_bytes)
