@@ -14,8 +14,8 @@ from torch_storage_ext import _C, __version__, _build
 
 
 def build(_: argparse.Namespace) -> int:
-    # Importing the package has built the binary. Inside the package every user of an image finds
-    # it, whatever their home directory.
+    # Importing the package has already built the binary, in this user's cache. It is copied into
+    # the package so that every user of a container image finds it, whatever their home directory.
     binary = Path(_C.__file__)
     installed = _build.PACKAGE_DIR / binary.name
     if binary != installed:
@@ -52,19 +52,32 @@ def info(_: argparse.Namespace) -> int:
 def check(arguments: argparse.Namespace) -> int:
     try:
         from torch_storage_ext.testing import _command
-    except ModuleNotFoundError as error:  # It names the extra to install.
+    except ModuleNotFoundError as error:  # Its message names the extra to install.
         print(f"error: {error}", file=sys.stderr)
         return 2
     return _command.check(arguments)
 
 
 def add_check_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 1 for findings that are not in the baseline, and 2 for an error."
+    parser.epilog = (
+        "Exits with 1 if a finding is not in the baseline, or if an op that worked then is refused "
+        "now. Exits with 2 if the check could not run."
+    )
     parser.set_defaults(run=check)
     add = parser.add_argument
     add("wrap", metavar="MODULE:FUNCTION", help="makes an instance of the class from a tensor")
     add("--unwrap", metavar="MODULE:FUNCTION", help="gives an instance's values as a tensor")
     add("--ops", nargs="+", action="extend", metavar="OP", help="OpInfo names (default: all)")
+    add(
+        "--checks",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="CHECK",
+        help="any of gradient, compile and serialization, to run as well",
+    )
+    add("--device", default="cpu", help="where the samples are made (default: %(default)s)")
+    add("--tolerance", type=float, metavar="FRACTION", help="how far a result may be off")
     add("--dtype", default="float32", help="of the samples (default: %(default)s)")
     add("--samples-per-op", type=int, metavar="N", help="how many of each op's samples to take")
     add("--timeout-s", type=float, metavar="SECONDS", help="when a call counts as hung")

@@ -28,7 +28,8 @@ def test_the_whole_database_shows_no_difference():
 
 def test_a_hand_written_wrapper_differs_only_where_it_wraps_a_sparse_result():
     report = check_subclass(Book, unwrap=lambda w: w.inner, samples_per_op=1)
-    assert {finding.op for finding in report.findings} == {"to_sparse"}, str(report)
+    sparse = {"to_sparse", "sparse.sampled_addmm"}
+    assert {finding.op for finding in report.findings} == sparse, str(report)
 
 
 class Recorder(TorchDispatchMode):

@@ -13,7 +13,7 @@ from expecttest import assert_expected_inline
 
 from support import run_code, run_python
 from testing import shipped_subclasses
-from testing.planted import Boxed, Faulty, Rounded, aten
+from testing.planted import Boxed, Faulty, Rounded, aten, run_in_process
 from torch_storage_ext import WrapperTensor
 from torch_storage_ext._torch import opinfo
 from torch_storage_ext.testing import check_subclass
@@ -71,6 +71,51 @@ def test_declined_op_is_unsupported_and_no_finding(planted):
     assert planted.unsupported == ["floor"]
     assert planted.declined["floor", "functional"] == "NotImplementedError: no floor"
     assert not faults(planted, "floor")
+
+
+RAISING = {  # What each op's override does, and whether that is a deliberate refusal.
+    "mm": (lambda x: x.iner, False),
+    "sin": (lambda x: x.inner + None, False),  # "unsupported operand"
+    "cos": (lambda x: torch.ones(2) @ torch.ones(3), False),
+    "tan": (lambda x: torch.ones(2, dtype=torch.int8).softmax(0), False),  # "not implemented for"
+    "exp": (lambda x: throw(RuntimeError("the scale is missing")), False),
+    "abs": (lambda x: throw(NotImplementedError), True),
+    "neg": (lambda x: throw(ValueError("only matrices are supported")), True),
+    "log": (lambda x: NotImplemented, True),
+}
+
+
+def throw(error):
+    raise error
+
+
+def test_only_a_deliberate_refusal_is_unsupported_and_any_other_exception_is_an_error():
+    class Mine(Boxed):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return RAISING[func.overloadpacket.__name__.rstrip("_")][0](args[-1])
+
+    report = check_subclass(Mine, ops=RAISING)
+    refused = {op for op, (_, deliberate) in RAISING.items() if deliberate}
+    assert set(report.unsupported) == refused
+    assert {(f.op, f.kind) for f in report.findings} == {
+        (op, "error") for op in RAISING.keys() - refused
+    }
+
+
+def test_repro_of_an_error_shows_where_the_class_raised():
+    class Mine(WrapperTensor):
+        pass
+
+    @Mine.implements(aten.mm.default)
+    def with_a_typo(func, a, b):
+        return func(a, b.iner)
+
+    finding = check_subclass(Mine, ops=["mm"]).findings[0]
+    assert (finding.kind, finding.cause) == ("error", "the call raises AttributeError")
+    with pytest.raises(AssertionError, match="no attribute 'iner'") as error:
+        run_in_process(finding.repro)
+    assert "in with_a_typo" in str(error.value.__cause__)
 
 
 def test_sound_ops_of_a_faulty_class_have_no_finding(planted):
@@ -164,36 +209,6 @@ def test_wrap_may_drop_strides_and_offsets():
     assert not faults(report)
 
 
-@pytest.mark.parametrize("unwrap", [None, Rounded.read])
-def test_rounding_of_a_lossy_class_is_no_finding_but_an_error_is(unwrap):
-    report = check_subclass(Rounded, unwrap=unwrap, ops=["neg", "exp", "mm", "sum", "argmax"])
-    assert report.values_unread == 0
-    assert {f[:3] for f in faults(report)} == {("neg", "functional", "value")}
-
-
-def test_inner_tensor_is_not_mistaken_for_the_values():
-    class Scaled(WrapperTensor):
-        def decode(self):
-            return self.inner * 1.125
-
-    report = check_subclass(lambda t: Scaled(t / 1.125), ops=["exp", "sin", "mm"])
-    assert report.checked >= 6
-    assert (report.findings, report.values_unread) == ([], 0)
-
-
-def test_report_says_when_values_could_not_be_read():
-    class Secretive(Rounded):
-        @classmethod
-        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-            if func is aten.copy_.default:
-                raise NotImplementedError
-            return super().__torch_dispatch__(func, types, args, kwargs)
-
-    report = check_subclass(Secretive, ops=["neg"])
-    assert report.values_unread == report.checked
-    assert "pass `unwrap`" in str(report)
-
-
 def test_subclass_with_data_of_its_own_needs_no_unwrap():
     class Tagged(torch.Tensor):
         @classmethod
@@ -227,7 +242,9 @@ def test_known_faults_of_shipped_subclasses_are_found(name, expected):
         pytest.skip("these are the faults of torch 2.13")
     report = check_subclass(getattr(shipped_subclasses, name), ops=[op for op, _, _ in expected])
     assert expected <= {(f.op, f.variant, f.kind) for f in report.findings}
-    assert not [f for f in report.findings if f.kind in ("value", "crash")]
+    # NF4Tensor's `t` transposes neither the shape nor the values, which shows in a square matrix.
+    grave = ("crash",) if name == "nf4" else ("value", "crash")
+    assert not [f for f in report.findings if f.kind in grave]
 
 
 @pytest.mark.parametrize(
@@ -260,6 +277,11 @@ def test_run_that_compared_nothing_is_an_error(wrap, op, reason):
         ({"dtype": "float32"}, TypeError, "torch.dtype"),
         ({"samples_per_op": 0}, ValueError, "positive"),
         ({"timeout_s": 0}, ValueError, "positive"),
+        ({"checks": "gradient"}, TypeError, "a list of names"),
+        ({"checks": ["grad"]}, ValueError, "unknown check 'grad': expected one of gradient"),
+        ({"device": "gpu"}, ValueError, "unknown device 'gpu'"),
+        ({"device": "meta"}, ValueError, "no values"),
+        ({"tolerance": -1}, ValueError, "tolerance must be a fraction"),
     ],
 )
 def test_bad_argument_is_named(arguments, error, message):

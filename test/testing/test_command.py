@@ -1,13 +1,16 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from support import run_code, run_python
+from testing.planted import Boxed, aten
 from torch_storage_ext.__main__ import main
 from torch_storage_ext.testing._baseline import Baseline, Entry
 
 FAULTY = "testing.planted:Faulty"
+T_WORKS = "t functional supported\nt inplace supported\nt method supported\n"
 SPLIT, SIN = Entry("split", "functional", "alias"), Entry("sin", "out", "value")
 
 
@@ -45,7 +48,11 @@ def test_json_is_alone_on_stdout_and_findings_fail_the_command(tmp_path):
 
 def test_only_findings_outside_the_baseline_fail(check, path):
     assert check(FAULTY, "--ops", "t", "--baseline", path, "--update-baseline")[0] == 0
-    assert path.read_text().splitlines()[2:] == ["t functional alias", "t method alias"]
+    assert path.read_text().splitlines()[2:] == [
+        "t functional alias",
+        "t method alias",
+        *T_WORKS.splitlines(),
+    ]
 
     path.write_text(path.read_text() + "t inplace crash\n")
     status, out, _ = check(FAULTY, "--ops", "t", "--baseline", path)
@@ -67,8 +74,82 @@ def test_update_keeps_comments_and_the_ops_that_did_not_run(check, path):
     assert (status, out.splitlines()[-1]) == (0, f"{path}: 1 added, 1 removed")
     assert path.read_text() == (
         "# Ours.\n\nt functional alias\n# Upstream.\nt method alias  # Soon.\n"
-        "view out crash\n# End.\n"
+        f"view out crash\n{T_WORKS}# End.\n"
     )
+
+
+class Fickle(Boxed):
+    refuses = staticmethod(lambda func, tensor: False)
+
+    @classmethod
+    def compute(cls, func, args, kwargs):
+        if cls.refuses(func, args[0]):
+            raise NotImplementedError("no longer")
+        return super().compute(func, args, kwargs)
+
+
+@pytest.fixture
+def fickle(monkeypatch):
+    """The command's name for `Fickle`."""
+    monkeypatch.setitem(sys.modules, "fickle", SimpleNamespace(Fickle=Fickle))
+    return "fickle:Fickle"
+
+
+@pytest.mark.parametrize(
+    "refuses",
+    [
+        lambda func, tensor: func is aten.sum.default,
+        lambda func, tensor: func is aten.sum.default and tensor.dim() == 0,
+        lambda func, tensor: True,
+    ],
+    ids=["one op", "some calls of one op", "every op"],
+)
+def test_op_that_worked_for_the_baseline_and_is_refused_now_fails(
+    check, path, fickle, monkeypatch, refuses
+):
+    command = [fickle, "--ops", "sum,t", "--baseline", path]
+    assert check(*command, "--update-baseline")[0] == 0
+    monkeypatch.setattr(Fickle, "refuses", staticmethod(refuses))
+    status, out, _ = check(*command)
+    assert status == 1
+    assert "sum functional: NotImplementedError: no longer" in out
+
+
+def test_refusal_that_the_baseline_has_seen_does_not_fail(check, path, fickle, monkeypatch):
+    path.write_text("sum functional supported\nt functional supported\nmm gradient supported\n")
+    monkeypatch.setattr(Fickle, "refuses", staticmethod(lambda func, tensor: tensor.dim() != 1))
+    command = [fickle, "--ops", "sum,t", "--samples-per-op", "20", "--baseline", path]
+    status, out, _ = check(*command, "--json")
+    assert status == 1
+    assert {"op": "sum", "variant": "functional"} in json.loads(out)["no_longer_supported"]
+    assert check(*command, "--update-baseline")[0] == 0
+    assert {"mm gradient supported", "sum functional partly-supported"} < set(
+        path.read_text().splitlines()
+    )
+    assert check(*command)[0] == 0
+
+
+def test_findings_of_a_check_stay_in_the_baseline_until_that_check_runs(check, path):
+    command = ["testing.planted:Doubled", "--ops", "tanh", "--baseline", path]
+    command += ["--unwrap", "testing.planted:Doubled.read"]
+    assert check(*command, "--update-baseline")[0] == 0
+    status, out, _ = check(*command, "--checks", "gradient")
+    assert status == 1
+    assert "gradient: backward gives wrong values" in out
+    check(*command, "--checks", "gradient", "--update-baseline")
+    before = path.read_text()
+    assert "tanh functional gradient" in before
+    check(*command, "--update-baseline")
+    assert path.read_text() == before
+
+
+def test_run_that_read_no_values_does_not_pass_even_with_its_findings_in_the_baseline(check, path):
+    command = ["testing.planted:SwappedInt4.quantize", "--ops", "sin"]
+    assert check(*command)[0] == 1
+    path.write_text("sin functional value\nsin out value\nsin out_empty value\n")
+    status, _, err = check(*command, "--baseline", path)
+    assert status == 2
+    assert "could read the values of no call" in err
 
 
 @pytest.mark.parametrize(
@@ -80,6 +161,8 @@ def test_update_keeps_comments_and_the_ops_that_did_not_run(check, path):
         (["testing.planted:wrap"], "has no attribute 'wrap'"),
         (["testing.planted:os"], "not a function"),
         ([FAULTY, "--dtype", "real"], "--dtype must name a torch dtype"),
+        ([FAULTY, "--checks", "gradient,speed"], "unknown check 'speed'"),
+        ([FAULTY, "--device", "gpu"], "unknown device 'gpu'"),
         ([FAULTY, "--ops", ","], "ops is empty"),
         ([FAULTY, "--update-baseline"], "needs --baseline"),
         ([FAULTY, "--baseline", "absent.txt"], "--update-baseline creates it"),

@@ -27,16 +27,18 @@ def full_name(info: Any) -> str:
     return ".".join(filter(None, [info.name, info.variant_test_name]))
 
 
-def samples(info: Any, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The arguments of each CPU sample. There are none for a dtype that the op lacks."""
-    if info.supports_dtype(dtype, "cpu"):
+def samples(
+    info: Any, dtype: torch.dtype, device: str
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments of each sample. There are none for a dtype that the op lacks."""
+    if info.supports_dtype(dtype, torch.device(device).type):
         # `sample_inputs` would reseed from the name of the calling test.
-        for sample in info.sample_inputs_func(info, "cpu", dtype, False):
+        for sample in info.sample_inputs_func(info, device, dtype, False):
             yield (sample.input, *sample.args), sample.kwargs
 
 
 def leaves_memory_uninitialized(info: Any) -> bool:
-    # By name: torch 2.6 has no flag for it, and the later flag misses the resizes.
+    # This goes by name, because torch 2.6 has no flag for it and the later flag misses resizes.
     return "empty" in info.name.split("_") or info.name in ("resize_", "resize_as_")
 
 
@@ -93,19 +95,32 @@ def _counting_versions() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
+def _random_state(tree: Any) -> Tensor:
+    """The state of the CPU's generator, and of those of the devices that these tensors are on."""
+    devices = {t.device for t in tree_leaves(tree) if isinstance(t, Tensor) and not t.is_cpu}
+    states = [torch.get_device_module(device).get_rng_state(device) for device in devices]
+    return torch.cat([torch.get_rng_state(), *states])
+
+
 class PassThrough(TorchDispatchMode):
-    """Runs each op as it is. torch's composite ops then take the path that they take for a
-    subclass, although the tensors are plain."""
+    """Runs each op as it is, so that plain tensors take the paths that torch has for subclasses.
+
+    Attributes:
+        drew_random_numbers: Whether any op did.
+        computing_ops: How many ops ran, not counting views.
+    """
 
     drew_random_numbers = False
+    computing_ops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         may_draw = torch.Tag.nondeterministic_seeded in func.tags
-        state = torch.get_rng_state() if may_draw else None
+        state = _random_state(args) if may_draw else None
+        self.computing_ops += not func.is_view
         # These kernels bump versions themselves, which a mode would switch off. A class has to make
         # up for that, so the loss must not pass for torch's doing.
         with _counting_versions() if _writes_to_a_list(func) else contextlib.nullcontext():
             result = func(*args, **(kwargs or {}))
-        if state is not None and not torch.equal(state, torch.get_rng_state()):
+        if state is not None and not torch.equal(state, _random_state(args)):
             self.drew_random_numbers = True
         return result

@@ -9,9 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch_storage_ext.testing._calls import VARIANTS
-from torch_storage_ext.testing._report import KINDS, Finding
+from torch_storage_ext.testing._report import CHECKS, KINDS, Finding, Report
 
-_HEADER = ["# Known findings of `python -m torch_storage_ext check`: OP VARIANT KIND.", ""]
+_HEADER = [
+    "# For `python -m torch_storage_ext check`: the known findings, and then the ops that work.",
+    "",
+]
+
+# These take the place of a kind in the lines that record what works. The better one is the later.
+_SUPPORT_LEVELS = ("unsupported", "partly-supported", "supported")
 
 
 class Entry(NamedTuple):
@@ -23,8 +29,21 @@ class Entry(NamedTuple):
     def of(cls, finding: Finding) -> "Entry":
         return cls(finding.op, finding.variant, finding.kind)
 
+    @property
+    def is_finding(self) -> bool:
+        return self.kind in KINDS
+
     def __str__(self) -> str:
         return " ".join(self)
+
+
+def support(report: Report) -> dict[tuple[str, str], str]:
+    """How much works, of each op and variant that was tried."""
+    none, some, every = _SUPPORT_LEVELS
+    return {
+        key: none if not count else some if key in report.declined else every
+        for key, count in report.calls.items()
+    }
 
 
 def _parse_entry(text: str) -> Entry:
@@ -34,7 +53,9 @@ def _parse_entry(text: str) -> Entry:
     entry = Entry(*words)
     if not re.fullmatch(r"[\w.]+", entry.op, re.ASCII):
         raise ValueError(f"{entry.op!r} is not an OpInfo name")
-    for name, word, known in (("variant", entry.variant, VARIANTS), ("kind", entry.kind, KINDS)):
+    variants = VARIANTS if entry.is_finding else (*VARIANTS, *CHECKS)
+    kinds = (*KINDS, *_SUPPORT_LEVELS[1:])
+    for name, word, known in (("variant", entry.variant, variants), ("kind", entry.kind, kinds)):
         if word not in known:
             raise ValueError(f"unknown {name} {word!r}: expected one of {', '.join(known)}")
     return entry
@@ -43,7 +64,7 @@ def _parse_entry(text: str) -> Entry:
 def _decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>` writes it.
         return data.decode("utf-16", "replace")
-    # A comment in some legacy encoding passes through unharmed.
+    # With this error handler, a comment in a legacy encoding is written back unchanged.
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -96,13 +117,40 @@ class Baseline:
             baseline.header = [*pending, ""]
         return baseline
 
-    def stale(self, found: Collection[Entry], ops: Collection[str] | None) -> list[Entry]:
-        """The entries that a run over `ops` looked for and did not find."""
-        return sorted(e for e in self.entries if e not in found and (ops is None or e.op in ops))
+    def stale(
+        self, report: Report, ops: Collection[str] | None, checks: Collection[str]
+    ) -> list[Entry]:
+        """The known findings that a run of these ops and checks looked for and did not find."""
+        return sorted(
+            entry
+            for entry in self.entries.keys() - map(Entry.of, report.findings)
+            if entry.is_finding
+            if ops is None or entry.op in ops
+            if entry.kind not in CHECKS or entry.kind in checks
+        )
+
+    def no_longer_supported(self, report: Report) -> list[Entry]:
+        """The entries that promise more than works now."""
+        levels, rank = support(report), _SUPPORT_LEVELS.index
+        return sorted(
+            entry
+            for entry in self.entries
+            if not entry.is_finding
+            if rank(levels.get((entry.op, entry.variant), entry.kind)) < rank(entry.kind)
+        )
+
+    def update(self, path: Path, report: Report, stale: Collection[Entry]) -> None:
+        """Writes the baseline with what this run found, and keeps what it did not look at."""
+        levels = support(report)
+        broken = {(f.op, f.variant) for f in report.findings if f.kind in ("crash", "error")}
+        working = {Entry(*key, levels[key]) for key in levels.keys() - broken if report.calls[key]}
+        outdated = {e for e in self.entries if not e.is_finding and (e.op, e.variant) in levels}
+        found = map(Entry.of, report.findings)
+        self.write(path, add=[*found, *working], remove={*stale, *(outdated - working)})
 
     def write(self, path: Path, *, add: Iterable[Entry], remove: Collection[Entry]) -> None:
         lines = list(self.header)
-        for entry in sorted({*self.entries, *add}):
+        for entry in sorted({*self.entries, *add}, key=lambda e: (not e.is_finding, e)):
             comments = self.entries.get(entry, _Comments())
             # A comment above a removed entry stays: it may be about the following ones too.
             lines += comments.above

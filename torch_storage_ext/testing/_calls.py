@@ -1,26 +1,36 @@
 """The calls that a sweep makes: OpInfo samples, each in several variants."""
 
 import difflib
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torch_storage_ext._torch import opinfo
 
-VARIANTS = ("functional", "method", "inplace", "out", "out_empty")
+VARIANTS = ("functional", "method", "inplace", "out", "out_empty", "weight")
+
+# Where the weight is among the arguments of the ops that layers are made of. A quantized class
+# has its kernels for a weight that meets plain activations, which no other variant would reach.
+_WEIGHT_POSITIONS = {
+    "addmm": 2,
+    "bmm": 1,
+    "matmul": 1,
+    "mm": 1,
+    "nn.functional.conv1d": 1,
+    "nn.functional.conv2d": 1,
+    "nn.functional.conv3d": 1,
+    "nn.functional.linear": 1,
+}
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def seed() -> None:
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
+def seed_torch(*, accelerators: bool) -> None:
+    # `torch.manual_seed` is slow, because it records a stack trace for each idle accelerator.
+    (torch if accelerators else torch.default_generator).manual_seed(0)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -42,15 +52,8 @@ def select_ops(names: Sequence[str] | None) -> list[Any]:
     return [info for info in infos if info.name in names or opinfo.full_name(info) in names]
 
 
-def load_samples(info: Any, dtype: torch.dtype) -> list[Arguments]:
-    """An op's samples: the same ones in every process."""
-    seed()
-    return list(opinfo.samples(info, dtype))
-
-
-def spread(count: int, limit: int) -> list[int]:
-    """Up to `limit` evenly spaced indices. An op's first samples tend to be alike, and trivial."""
-    return sorted({index * count // limit for index in range(limit)}) if count else []
+def find_op(full_name: str) -> Any:
+    return next(info for info in select_ops([full_name]) if opinfo.full_name(info) == full_name)
 
 
 def copy_with_layout(tensor: Tensor) -> Tensor:
@@ -61,8 +64,31 @@ def copy_with_layout(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def map_once(function: Callable[[Tensor], Tensor], arguments: Arguments) -> Arguments:
+    """Maps the tensors so that one which is passed twice is still one tensor."""
+    distinct = {id(tensor): tensor for tensor in tensors_in(arguments)}
+    mapped = {key: function(tensor) for key, tensor in distinct.items()}
+    result: Arguments = opinfo.map_tensors(lambda tensor: mapped[id(tensor)], arguments)
+    return result
+
+
+def copies(arguments: Arguments) -> Arguments:
+    return map_once(copy_with_layout, arguments)
+
+
 def _is_method(function: Any) -> bool:
     return function is not None and getattr(Tensor, function.__name__, None) is function
+
+
+def has_variant(info: Any, variant: str) -> bool:
+    return {
+        "functional": True,
+        "method": _is_method(info.method_variant),
+        "inplace": info.inplace_variant is not None,
+        "out": bool(info.supports_out),
+        "out_empty": bool(info.supports_out),
+        "weight": info.name in _WEIGHT_POSITIONS,
+    }[variant]
 
 
 @dataclass(frozen=True)
@@ -76,37 +102,40 @@ class Call:
     @classmethod
     def of(cls, info: Any, variant: str, sample: Arguments) -> "Call | None":
         """None if the op has no such variant, or if torch itself refuses the sample."""
-        if variant == "functional":
-            return cls(info, variant, sample)
-        if variant == "method":
-            exists = isinstance(sample[0][0], Tensor) and _is_method(info.method_variant)
-            return cls(info, variant, sample) if exists else None
-        if variant == "inplace":
-            return cls(info, variant, sample) if info.inplace_variant else None
-        if not info.supports_out:
+        if not has_variant(info, variant):
             return None
+        if variant == "method" and not isinstance(sample[0][0], Tensor):
+            return None
+        if variant not in ("out", "out_empty"):
+            return cls(info, variant, sample)
         try:
-            result = cls(info, "functional", sample).run(
-                opinfo.map_tensors(copy_with_layout, sample)
-            )
+            result = cls(info, "functional", sample).run(copies(sample))
         except Exception:
             return None
-        # Filled with something unlikely, so that an `out` that is never written shows.
+        # The buffers hold an unlikely value, so that an `out` that is never written shows.
         buffers = [
-            torch.full(tensor.shape if variant == "out" else (0,), 7, dtype=tensor.dtype)
-            for tensor in tensors_in(result)
+            torch.full(t.shape if variant == "out" else (0,), 7, dtype=t.dtype, device=t.device)
+            for t in tensors_in(result)
         ]
         out = buffers[0] if isinstance(result, Tensor) else tuple(buffers)
         return cls(info, variant, (sample[0], {**sample[1], "out": out}))
 
-    def run(self, arguments: Arguments) -> Any:
+    def to_wrap(self) -> list[Tensor]:
+        """The arguments that are offered to `wrap`."""
+        if self.variant == "weight":
+            return tensors_in(self.arguments[0][_WEIGHT_POSITIONS[self.info.name] :][:1])
+        return tensors_in(self.arguments)
+
+    def run(self, arguments: Arguments, *, compiled: bool = False) -> Any:
         args, kwargs = arguments
         function = self.info.op
         if self.variant in ("method", "inplace"):
             function = getattr(self.info, f"{self.variant}_variant")
             if _is_method(function) and isinstance(args[0], Tensor):
                 function = getattr(type(args[0]), function.__name__)  # The class's own, if any.
-        torch.default_generator.manual_seed(0)
+        if compiled:
+            function = _compile(function, as_method=self.variant in ("method", "inplace"))
+        seed_torch(accelerators=not all(t.is_cpu for t in tensors_in(self.arguments)))
         return function(*args, **kwargs)
 
     def repeats_functional(self, arguments: Arguments) -> bool:
@@ -133,6 +162,21 @@ class Call:
         suffix = "_" if self.variant == "inplace" and not self.info.name.endswith("_") else ""
         receiver = f"{parts.pop(0)}." if self.variant == "method" else ""
         return " ".join(f"{receiver}{self.info.name}{suffix}({', '.join(parts)})".split())
+
+
+def _compile(function: Any, *, as_method: bool) -> Any:
+    name = getattr(function, "__name__", "")
+    as_method = as_method and hasattr(Tensor, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if as_method:  # Dynamo cannot trace every unbound method.
+            return getattr(args[0], name)(*args[1:], **kwargs)
+        return function(*args, **kwargs)
+
+    torch.compiler.reset()
+    # A subclass is taken apart before Inductor would see the graph, so Inductor would only add
+    # time. Without `fullgraph`, a class that cannot be traced would run eagerly and always pass.
+    return torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=False)
 
 
 @dataclass(frozen=True, repr=False)

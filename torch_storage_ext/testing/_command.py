@@ -8,15 +8,17 @@ import pkgutil
 import sys
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from torch_storage_ext.testing._baseline import Baseline, Entry
 from torch_storage_ext.testing._contents import Convert
 from torch_storage_ext.testing._report import Finding, Report, by_cause, counted
-from torch_storage_ext.testing._sweep import check_subclass
+from torch_storage_ext.testing._sweep import make_settings, sweep
+from torch_storage_ext.testing._worker import Settings
 
-CLEAN, NEW_FINDINGS, NO_RESULT = 0, 1, 2
+CLEAN, WORSE_THAN_BASELINE, NO_RESULT = 0, 1, 2
 
 
 def _load_function(name: str) -> Convert:
@@ -24,7 +26,7 @@ def _load_function(name: str) -> Convert:
     if not module or not attribute or module.endswith(".py"):
         raise ValueError(f"expected MODULE:FUNCTION, as in my_package.tensors:wrap, not {name!r}")
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # Ours may be JSON.
+        with contextlib.redirect_stdout(sys.stderr):  # The command's own output may be JSON.
             function: Convert = pkgutil.resolve_name(name)
     except Exception as error:
         raise ValueError(f"cannot load {name}: {type(error).__name__}: {error}") from error
@@ -47,21 +49,37 @@ def _load_baseline(path: Path | None, *, updating: bool) -> Baseline:
     return Baseline()
 
 
-def _sweep(arguments: argparse.Namespace, ops: list[str] | None) -> Report:
+def _names(words: list[str]) -> list[str]:
+    return " ".join(words).replace(",", " ").split()
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
     dtype = getattr(torch, arguments.dtype.removeprefix("torch."), None)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"--dtype must name a torch dtype, such as bfloat16: {arguments.dtype!r}")
     limits = {"samples_per_op": arguments.samples_per_op, "timeout_s": arguments.timeout_s}
-    return check_subclass(
+    return make_settings(
         _load_function(arguments.wrap),
         unwrap=_load_function(arguments.unwrap) if arguments.unwrap else None,
-        ops=ops,
+        ops=arguments.ops and _names(arguments.ops),
         dtype=dtype,
+        checks=_names(arguments.checks),
+        device=arguments.device,
+        tolerance=arguments.tolerance,
         **{name: value for name, value in limits.items() if value is not None},
     )
 
 
-def _as_json(report: Report, new: list[Finding], stale: list[Entry]) -> str:
+class _Changes(NamedTuple):
+    """How a report differs from the baseline."""
+
+    new: list[Finding]
+    stale: list[Entry]
+    refused: list[Entry]
+
+
+def _as_json(report: Report, changes: _Changes) -> str:
+    new, stale, refused = changes
     return json.dumps(
         {
             "checked": report.checked,
@@ -72,6 +90,7 @@ def _as_json(report: Report, new: list[Finding], stale: list[Entry]) -> str:
             "unsupported": report.unsupported,
             "skipped": [{"op": op, "variant": variant} for op, variant in report.skipped],
             "stale": [entry._asdict() for entry in stale],
+            "no_longer_supported": [{"op": op, "variant": variant} for op, variant, _ in refused],
         },
         indent=2,
     )
@@ -82,10 +101,17 @@ def _listing(title: str, items: list[str]) -> list[str]:
     return [textwrap.fill(text, 100, subsequent_indent="  ")] if items else []
 
 
-def _as_text(
-    report: Report, new: list[Finding], stale: list[Entry], baseline: Path | None, updated: bool
-) -> str:
+def _as_text(report: Report, changes: _Changes, baseline: Path | None, updated: bool) -> str:
+    new, stale, refused = changes
     paragraphs = by_cause(new) + _listing("Unsupported", report.unsupported)
+    if refused:
+        lines = [
+            f"  {op} {variant}: {report.declined.get((op, variant), '`wrap` takes no sample')}"
+            for op, variant, _ in refused
+        ]
+        paragraphs.append(
+            "\n".join(["Worked when the baseline was made, and refused now:", *lines])
+        )
     if not updated:
         title = "No longer found, for --update-baseline to remove"
         paragraphs += _listing(title, [str(entry) for entry in stale])
@@ -99,25 +125,30 @@ def _as_text(
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    ops = arguments.ops and " ".join(arguments.ops).replace(",", " ").split()
     baseline = _load_baseline(arguments.baseline, updating=arguments.update_baseline)
+    settings = _settings(arguments)
     if arguments.repros:
         arguments.repros.mkdir(parents=True, exist_ok=True)
-    report = _sweep(arguments, ops)
-
-    found = {Entry.of(finding) for finding in report.findings}
-    new = [finding for finding in report.findings if Entry.of(finding) not in baseline.entries]
-    stale = baseline.stale(found, ops)
+    result = sweep(settings)
+    report = result.report
+    changes = _Changes(
+        new=[finding for finding in report.findings if Entry.of(finding) not in baseline.entries],
+        stale=baseline.stale(report, settings.ops, settings.checks),
+        refused=baseline.no_longer_supported(report),
+    )
+    failed = bool(changes.new or changes.refused) and not arguments.update_baseline
+    if not failed:
+        result.require_comparisons()
     if arguments.update_baseline:
-        baseline.write(arguments.baseline, add=found, remove=stale)
+        baseline.update(arguments.baseline, report, changes.stale)
     for finding in report.findings if arguments.repros else ():
         script = arguments.repros / f"{'-'.join(Entry.of(finding))}.py"
         script.write_text(finding.repro, encoding="utf-8")
     if arguments.json:
-        print(_as_json(report, new, stale))
+        print(_as_json(report, changes))
     else:
-        print(_as_text(report, new, stale, arguments.baseline, arguments.update_baseline))
-    return NEW_FINDINGS if new and not arguments.update_baseline else CLEAN
+        print(_as_text(report, changes, arguments.baseline, arguments.update_baseline))
+    return WORSE_THAN_BASELINE if failed else CLEAN
 
 
 def check(arguments: argparse.Namespace) -> int:

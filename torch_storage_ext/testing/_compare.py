@@ -1,39 +1,27 @@
 """Says how a call on wrapped tensors departs from the same call on plain ones."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_storage_ext._torch import opinfo
-from torch_storage_ext.testing._calls import Arguments, Call, copy_with_layout
-from torch_storage_ext.testing._contents import holders, payload, readings, storage_of
+from torch_storage_ext.testing._calls import Call, copies
+from torch_storage_ext.testing._contents import holders, payload, storage_of
 from torch_storage_ext.testing._observe import Observation, metadata, observe
+from torch_storage_ext.testing._outcome import Difference, Outcome, judge
 from torch_storage_ext.testing._subject import (
+    NEVER_ROUNDED,
+    ROUNDED_ONCE,
+    ROUNDED_REPEATEDLY,
     NothingToCompare,
+    Rounding,
     Subject,
     Twins,
-    close,
-    first_mismatch,
 )
-
-
-class Difference(NamedTuple):
-    kind: str
-    cause: str  # The same words for every op with this fault, to group by.
-    detail: str
-
-
-@dataclass
-class Comparison:
-    """At most one difference of each kind."""
-
-    differences: list[Difference] = field(default_factory=list)
-    before_dispatch: list[Difference] = field(default_factory=list)
-    values_read: bool = True
+from torch_storage_ext.testing._values import close
 
 
 def _pairs(plain: Observation, wrapped: Observation) -> Iterator[tuple[str, str]]:
@@ -67,7 +55,7 @@ def _alias(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
         if None in (expected[a], expected[b], actual[a], actual[b]):
             continue
         should, does = expected[a] == expected[b], actual[a] == actual[b]
-        # Among results only the storage is compared: a split has hundreds of pairs.
+        # Between two results only the storage is compared, since a split has hundreds of pairs.
         is_input = a in plain.storages_before
         data = _data_shared(wrapped.tensors[a], wrapped.tensors[b]) if is_input else None
         if should and data is False:
@@ -106,7 +94,7 @@ def _metadata(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
 def _version(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
     for name, expected in plain.version_bumps.items():
         actual = wrapped.version_bumps[name]
-        # Where torch's kernel happens to write twice, one bump tells autograd as much.
+        # Some of torch's kernels bump twice. One bump tells autograd just as much, so it will do.
         if actual > expected or (expected and not actual):
             cause = "a version is bumped too often" if actual else "a write bumps no version"
             yield Difference("version", cause, f"{name}'s version rose by {actual}, not {expected}")
@@ -118,23 +106,8 @@ def _same_object(actual: Any, expected: Any) -> bool:
     return bool(actual == expected)
 
 
-def _preview(tensor: Tensor, start: int) -> str:
-    return ", ".join(f"{value:.6g}" for value in tensor.flatten()[start : start + 3].tolist())
-
-
-def _wrong_values(name: str, actual: Tensor, expected: Tensor) -> str:
-    if actual.shape != expected.shape:
-        return f"{name} does not unwrap to shape {tuple(expected.shape)}"
-    actual, expected = actual.to_dense(), expected.to_dense()
-    start = first_mismatch(actual, expected)
-    return (
-        f"{name} holds [{_preview(actual, start)}] from element {start}, "
-        f"not [{_preview(expected, start)}]"
-    )
-
-
 def _value(
-    plain: Observation, wrapped: Observation, subject: Subject, rounding: float
+    plain: Observation, wrapped: Observation, subject: Subject, rounding: Rounding, slack: int
 ) -> Iterator[Difference]:
     for name, expected in plain.other_results.items():
         actual = wrapped.other_results.get(name, expected)
@@ -143,66 +116,78 @@ def _value(
     for name, expected in plain.tensors.items():
         actual = wrapped.tensors.get(name)
         if actual is None or actual.shape != expected.shape:
-            continue  # A metadata finding already.
-        if subject.holds(actual, expected, rounding):
-            continue
-        if (reading := next(readings(actual, subject.unwrap), None)) is not None:
-            yield Difference("value", "wrong values", _wrong_values(name, reading, expected))
+            continue  # This is reported as a metadata finding.
+        # The plain call had the decoded arguments, so only a result that is encoded again has an
+        # excuse to differ.
+        own_slack = NEVER_ROUNDED if type(actual) is Tensor else slack
+        if not subject.holds(actual, expected, rounding, own_slack):
+            yield Difference("value", "wrong values", subject.describe(name, actual, expected))
 
 
-def observe_plain(call: Call, arguments: Arguments) -> Observation:
-    return observe(call, _copies(arguments))
-
-
-def _copies(arguments: Arguments) -> Arguments:
-    """Copies in which a tensor that is passed twice is still one tensor."""
-    copies: dict[int, Tensor] = {}
-    copied: Arguments = opinfo.map_tensors(
-        lambda tensor: copies.setdefault(id(tensor), copy_with_layout(tensor)), arguments
-    )
-    return copied
-
-
-def _differences(
-    call: Call, subject: Subject, twins: Twins, plain: Observation, wrapped: Observation
-) -> dict[str, Difference]:
+def differences(
+    call: Call,
+    subject: Subject,
+    twins: Twins,
+    plain: Observation,
+    wrapped: Observation,
+    slack: int = ROUNDED_ONCE,
+) -> list[Iterator[Difference]]:
+    """A lazy search for each kind of difference."""
     searches = [search(plain, wrapped) for search in (_alias, _identity, _metadata, _version)]
     if twins.readable and not opinfo.leaves_memory_uninitialized(call.info):
-        searches.append(_value(plain, wrapped, subject, twins.rounding))
+        searches.append(_value(plain, wrapped, subject, twins.rounding, slack))
+    return searches
+
+
+def _first_of_each_kind(searches: list[Iterator[Difference]]) -> dict[str, Difference]:
     return {found.kind: found for search in searches if (found := next(search, None))}
 
 
-# A result that is never written would otherwise be right or wrong by chance: the block that it gets
-# has often just held the same result, from the same call on plain tensors.
-@opinfo.junk_in_new_memory()
-def compare(call: Call, subject: Subject) -> Comparison:
-    """Raises whatever the class raises. The call must be one that plain tensors accept."""
-    twins = subject.twins(call.arguments)
-    if call.repeats_functional(twins.wrapped):
-        raise NothingToCompare
-    plain = observe_plain(call, twins.plain)
-    wrapped = observe(call, twins.wrapped)
-    found = _differences(call, subject, twins, plain, wrapped)
-    comparison = Comparison(values_read=twins.readable)
-    if not found:
-        return comparison
+def observe_plain(call: Call, twins: Twins) -> Observation:
+    try:
+        return observe(call, copies(twins.plain))
+    except (
+        Exception
+    ) as error:  # Rounding can leave the op's domain, as by making a matrix singular.
+        raise NothingToCompare from error
 
-    # A second opinion. Some of torch's composite ops run other code for any subclass; what plain
-    # tensors also do on that path is not the class's doing.
-    copies = _copies(twins.plain)
+
+def compare(call: Call, subject: Subject) -> Outcome:
+    """The check that every sweep makes."""
+    twins = subject.twins(call)
+    plain = observe_plain(call, twins)
+    try:
+        wrapped = observe(call, twins.wrapped)
+    except Exception as error:
+        return judge(error, "error", "the call", lambda: observe(call, twins.in_bare_wrappers()))
+    outcome = Outcome(values_read=twins.readable)
+    if twins.misreading:
+        outcome.differences.append(Difference("value", "values cannot be read", twins.misreading))
+    found = _first_of_each_kind(differences(call, subject, twins, plain, wrapped))
+    if not found:
+        return outcome
+
+    # Some of torch's composite ops run other code for any subclass. A difference that plain tensors
+    # show on that path too is not the class's doing.
+    arguments = copies(twins.plain)
     try:
         with opinfo.PassThrough() as mode:
-            detour = observe(call, copies)
+            detour = observe(call, arguments)
     except Exception:
         detour = plain
     if mode.drew_random_numbers:
         found.pop("value", None)  # A class is free to draw its numbers in another order.
-    remaining = _differences(call, subject, twins, detour, wrapped)
-    if "value" in remaining and any(_value(plain, detour, subject, 0.0)):
-        del remaining["value"]  # torch disagrees with itself, so there is no right answer.
+    slack = ROUNDED_REPEATEDLY if mode.computing_ops > 1 else ROUNDED_ONCE
+    remaining = _first_of_each_kind(differences(call, subject, twins, detour, wrapped, slack))
+    if "value" in found and any(_value(plain, detour, subject, Rounding(), NEVER_ROUNDED)):
+        # torch disagrees with itself about what is written, so there is no right answer.
+        remaining.pop("value", None)
+        remaining.pop("version", None)
+    elif "value" not in remaining:
+        found.pop("value", None)  # It was the rounding of the op's intermediate results.
     for kind, difference in found.items():
         if kind in remaining:
-            comparison.differences.append(remaining[kind])
+            outcome.differences.append(remaining[kind])
         else:
-            comparison.before_dispatch.append(difference)
-    return comparison
+            outcome.before_dispatch.append(difference)
+    return outcome

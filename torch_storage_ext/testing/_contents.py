@@ -79,28 +79,24 @@ def _first_payload(tensor: Tensor) -> Tensor:
 
 
 def _copied_out(tensor: Tensor) -> Tensor:
-    plain = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    plain = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     plain.copy_(tensor)
     return plain
 
 
-def readings(tensor: Tensor, unwrap: Convert | None) -> Iterator[Tensor]:
+def guess_values(tensor: Tensor, unwrap: Convert | None) -> Iterator[Tensor]:
     """Plain tensors that may hold `tensor`'s values, the likeliest first.
 
-    With no `unwrap` these are guesses. They are made on demand, so that the ones that run the
-    class's own code, with whatever faults it has, are seldom reached.
+    The guesses are made on demand, so that the ones that run the class's own code, with whatever
+    faults it has, are seldom reached.
     """
-    if type(tensor) is Tensor:
-        yield tensor
-        return
-    if unwrap is not None:
-        yield unwrap(tensor)
-        return
     methods = [
         partial(method, tensor)
         for name in _UNWRAPPING_METHODS
         if (method := getattr(type(tensor), name, None)) and method != getattr(Tensor, name, None)
     ]
+    if unwrap is not None:
+        methods.append(partial(unwrap, tensor))
     for read in (partial(_first_payload, tensor), *methods, partial(_copied_out, tensor)):
         reading = None
         with contextlib.suppress(Exception):

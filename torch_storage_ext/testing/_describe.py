@@ -20,7 +20,7 @@ def _with_parts(name: str, tensor: Tensor, outer: tuple[int, ...]) -> Iterator[t
 
 
 def _layout(tensor: Tensor) -> str:
-    # A jagged dimension prints with a process-wide counter, as in `j7`.
+    # A jagged dimension would print with a process-wide counter, as in `j7`, so it becomes `?`.
     def numbers(values: tuple[int, ...]) -> str:
         return ", ".join(str(value) if type(value) is int else "?" for value in values)
 

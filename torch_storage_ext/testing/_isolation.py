@@ -1,7 +1,8 @@
 """Runs a generator in a child process, where it can crash or hang without harm.
 
-The child is forked, because only a fork inherits any lambda, local class or registered op. Threads
-do not survive a fork, so the child gives up OpenMP's pool and starts gloo's anew.
+The child is forked where possible, because only a fork inherits any lambda, local class or
+registered op. Threads do not survive a fork, so the child gives up OpenMP's pool. An accelerator
+does not survive one either, so a child that needs it starts a fresh interpreter.
 """
 
 import contextlib
@@ -13,9 +14,12 @@ import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
 import torch
+
+from torch_storage_ext.testing import _pickling
 
 _Message = TypeVar("_Message")
 
@@ -45,7 +49,35 @@ def _serve(produce: Callable[[], Iterable[Any]], pipe: Any) -> NoReturn:
             pipe.send(("error", (error, traceback.format_exc())))
         status = 0
     finally:
-        os._exit(status)  # The caller's stack and exit handlers are not the child's to run.
+        os._exit(status)  # The child must not unwind the caller's stack or run its exit handlers.
+
+
+def _become_fresh_interpreter(pipe: Connection) -> NoReturn:
+    try:
+        os.set_inheritable(pipe.fileno(), True)
+        os.dup2(2, 1)
+        code = f"from {__name__} import serve_request; serve_request({pipe.fileno()})"
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        os.execve(sys.executable, [sys.executable, "-c", code], environment)
+    finally:
+        os._exit(1)
+
+
+def serve_request(descriptor: int) -> NoReturn:
+    """The main function of a fresh interpreter. Its parent sends it the generator to run."""
+    pipe = Connection(descriptor)
+    _serve(lambda: pipe.recv()(), pipe)
+
+
+def hide_accelerators() -> None:
+    """Makes this forked process look like a machine with a CPU alone.
+
+    Once its parent has so much as counted the GPUs, a forked child cannot initialize CUDA. Yet
+    both the OpInfo database and torch.compile query every accelerator that says it is available.
+    """
+    for module in (torch.accelerator, torch.cuda, torch.mps, torch.mtia, torch.xpu):
+        vars(module).update(is_available=lambda: False, device_count=lambda: 0)
+    vars(torch.backends.mps).update(is_available=lambda: False)
 
 
 def _cause_of_death(status: int) -> str:
@@ -54,29 +86,42 @@ def _cause_of_death(status: int) -> str:
 
 
 def in_child(
-    produce: Callable[[], Iterable[_Message]], *, timeout_s: float | None, leader: bool = False
+    produce: Callable[[], Iterable[_Message]],
+    *,
+    timeout_s: float | None,
+    leader: bool = False,
+    fresh: bool = False,
 ) -> Generator[_Message, None, None]:
     """Yields what `produce()` yields in a child, and raises what it raises.
 
     Args:
         timeout_s: The longest wait for one message.
         leader: Whether the child's own children are to end with it.
+        fresh: Whether the child is a fresh interpreter, to which `produce` is sent as a pickle.
+            Its first message may take any time.
     """
     if not hasattr(os, "fork"):
         raise RuntimeError(f"check_subclass needs os.fork, which {sys.platform} does not have")
-    receiver, sender = Pipe(duplex=False)
+    request = _pickling.dumps(produce) if fresh else None
+    receiver, sender = Pipe()
     sys.stdout.flush()
     sys.stderr.flush()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # About threads: see above.
+        # Python warns of forking a process with threads, which the child is prepared for.
+        warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
         receiver.close()
         if leader:
             os.setsid()
+        if fresh:
+            _become_fresh_interpreter(sender)
         _serve(produce, sender)
     sender.close()
     try:
+        if request is not None:
+            receiver.send_bytes(request)
+            receiver.poll(None)
         while receiver.poll(timeout_s):
             tag, content = receiver.recv()
             if tag == "end":
@@ -86,7 +131,7 @@ def in_child(
                 raise error from RuntimeError(f"in the child process:\n{trace}")
             yield content
         hung = True
-    except EOFError:
+    except (EOFError, ConnectionError):
         hung = False
     finally:
         receiver.close()

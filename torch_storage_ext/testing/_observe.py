@@ -21,12 +21,12 @@ class Observation:
     storages_before: dict[str, int | None]
 
 
-def observe(call: Call, arguments: Arguments) -> Observation:
+def observe(call: Call, arguments: Arguments, *, compiled: bool = False) -> Observation:
     inputs = dict(zip(call.input_names(), tensors_in(arguments), strict=True))
     versions = {name: opinfo.version(tensor) for name, tensor in inputs.items()}
     storages = {name: storage_of(tensor) for name, tensor in inputs.items()}
-    result = call.run(arguments)
-    if result is NotImplemented:  # How `__rsub__` and its like pass on a TypeError.
+    result = call.run(arguments, compiled=compiled)
+    if result is NotImplemented:  # `__rsub__` and its like return this for a TypeError.
         raise NotImplementedError(f"{call.info.name} returned NotImplemented")
     if isinstance(result, tuple | list):
         leaves = opinfo.tree_leaves(list(result))

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-KINDS = ("crash", "value", "alias", "identity", "metadata", "version")
+# The checks that run only on request. Each is also the kind of its findings.
+CHECKS = ("gradient", "compile", "serialization")
+KINDS = ("crash", "error", "value", "alias", "identity", "metadata", "version", *CHECKS)
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,9 @@ class Finding:
 
     Attributes:
         op: The OpInfo name.
-        variant: `functional`, `method`, `inplace`, `out` or `out_empty`.
-        kind: `alias`, `identity`, `metadata`, `version`, `value` or `crash`.
+        variant: `functional`, `method`, `inplace`, `out`, `out_empty` or `weight`.
+        kind: `alias`, `identity`, `metadata`, `version`, `value`, `error` or `crash`, or the
+            check that found it: `gradient`, `compile` or `serialization`.
         cause: The fault, in words that are the same for every op that has it.
         detail: The call, and what it did.
         repro: A Python script that makes the call, and fails as long as the fault is there.
@@ -34,13 +37,15 @@ class Report:
     """The result of `check_subclass`. Print it for the findings grouped by cause.
 
     Attributes:
-        checked: The number of calls compared.
+        checked: The number of calls compared, not counting those of the optional checks.
         differing: How many of them showed a fault.
-        values_unread: In how many the class's values could not be read, for want of `unwrap`.
+        values_unread: In how many of them the class's values could not be read.
         findings: One for each op, variant and kind.
         before_dispatch: Differences that torch makes for any subclass, before the class is asked.
-        declined: The first error that the class raised, by op and variant.
+        declined: The class's first refusal, by op and variant. For an optional check, the check's
+            name takes the place of the variant, here and in the next two.
         skipped: The ops and variants in which plain tensors crashed or hung, with the way they did.
+        calls: The number of calls compared, for each op and variant that was tried.
     """
 
     checked: int = 0
@@ -50,10 +55,11 @@ class Report:
     before_dispatch: list[Finding] = field(default_factory=list)
     declined: dict[tuple[str, str], str] = field(default_factory=dict)
     skipped: dict[tuple[str, str], str] = field(default_factory=dict)
+    calls: dict[tuple[str, str], int] = field(default_factory=dict)
 
     @property
     def unsupported(self) -> list[str]:
-        """The ops for which the class raised in a call that plain tensors accept."""
+        """The ops for which the class refused a call that plain tensors accept."""
         return sorted({op for op, _ in self.declined})
 
     def summary(self) -> str:
@@ -62,9 +68,11 @@ class Report:
             f"{counted(len(self.findings), 'finding')}, "
             f"{counted(len(self.unsupported), 'unsupported op')}"
         )
+        for check in CHECKS:
+            if counts := [count for (_, part), count in self.calls.items() if part == check]:
+                text += f"\n{counted(sum(counts), 'call')} compared by the {check} check"
         if self.values_unread:
             text += f"\nValues could not be read in {counted(self.values_unread, 'call')}"
-            text += ": pass `unwrap`"
         for (op, variant), loss in self.skipped.items():
             text += f"\nSkipped {op} {variant}, where plain tensors failed: {loss}"
         return text
