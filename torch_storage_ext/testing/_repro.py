@@ -1,6 +1,7 @@
 """Writes the script that repeats a finding in a fresh interpreter, and serves that script.
 
-Users keep these scripts, so this module's name, `replay` and `unpickle` must stay as they are.
+Users keep these scripts, so the names that they use must stay: `replay`, `unpickle`, and
+`_Missing`, which the pickles of the first release look for here.
 """
 
 import base64
@@ -17,11 +18,13 @@ import torch
 
 from torch_storage_ext.testing._calls import Call, find_op
 from torch_storage_ext.testing._contents import Convert
-from torch_storage_ext.testing._pickling import dumps, is_importable, is_installed
+from torch_storage_ext.testing._pickling import _Missing, dumps, is_importable, is_installed
 from torch_storage_ext.testing._report import CHECKS
 from torch_storage_ext.testing._samples import Sample, Shape, load_samples
 from torch_storage_ext.testing._subject import Subject
 from torch_storage_ext.testing._worker import Job, Settings, run_check
+
+__all__ = ["ReproWriter", "_Missing", "replay", "unpickle"]
 
 
 def _binding(name: str, function: Convert | None) -> str:
