@@ -23,11 +23,17 @@ def columns_and_a_row(count):
     return [*matrix.unbind(1), matrix[-1]]
 
 
+def a_matrix_and_its_tiles(count):
+    matrix = torch.empty(count // 50, 200)
+    return [matrix, *(tile for band in matrix.split(2) for tile in band.split(2, dim=1))]
+
+
 WORKLOADS = {
     "separate tensors": lambda count: [torch.empty(8) for _ in range(count)],
     "slices of a flat buffer": lambda count: torch.empty(8 * count).split(8),
     "columns of a matrix": lambda count: torch.empty(8, count).unbind(1),
     "columns and one row": columns_and_a_row,
+    "a matrix and its tiles": a_matrix_and_its_tiles,
 }
 
 

@@ -2,11 +2,19 @@
 
 #include "storage.h"
 #include "torch_compat.h"
+#include "wrapper.h"
 
 namespace tse {
 
 void make_alias(c10::TensorImpl& view, const c10::TensorImpl& base, bool share_version) {
-  swap_storage(view, base.unsafe_storage());
+  const c10::Storage& storage = base.unsafe_storage();
+  // as_strided can make a view that reaches past the end of real memory that its base borrowed.
+  const bool is_real = compat::peek_data_ptr(*storage.unsafeGetStorageImpl()).get() != nullptr;
+  if (C10_UNLIKELY(is_real)) {
+    swap_storage(view, storage_safe_for(view, storage));
+  } else {
+    swap_storage(view, storage);
+  }
   const bool base_has_version = base.version_counter().enabled();
   if (C10_UNLIKELY(view.version_counter().enabled() != base_has_version)) {
     compat::set_inference(view, !base_has_version);

@@ -1,9 +1,9 @@
 // The dispatcher front end: torch.ops.torch_storage_ext.
 #include <ATen/core/Tensor.h>
-#include <pybind11/pybind11.h>
 #include <torch/library.h>
 
 #include "storage.h"
+#include "storage_lock.h"
 #include "torch_compat.h"
 
 namespace tse {
@@ -17,19 +17,15 @@ void check_op_is_eager(const char* op) {
   }
 }
 
-// torch.ops releases the GIL, and a swap that raced with another call on the same tensor would
-// free a storage twice. Taking it back makes each op as atomic as its Python function.
-using OneCallAtATime = pybind11::gil_scoped_acquire;
-
 int64_t storage_use_count_op(const at::Tensor& self) {
   check_op_is_eager("storage_use_count");
-  const OneCallAtATime lock;
+  const StorageLock lock;
   return use_count(storage_of(*self.unsafeGetTensorImpl()));
 }
 
 at::Tensor& unsafe_set_storage_op(at::Tensor& self, const at::Tensor& source) {
   check_op_is_eager("unsafe_set_storage_");
-  const OneCallAtATime lock;
+  const StorageLock lock;
   set_storage(*self.unsafeGetTensorImpl(), storage_of(*source.unsafeGetTensorImpl()));
   return self;
 }
@@ -37,7 +33,7 @@ at::Tensor& unsafe_set_storage_op(at::Tensor& self, const at::Tensor& source) {
 // Returns a Scalar because a schema's `int` is signed.
 at::Scalar data_ptr_op(const at::Tensor& self) {
   check_op_is_eager("data_ptr");
-  const OneCallAtATime lock;
+  const StorageLock lock;
   const uint64_t result = address(*self.unsafeGetTensorImpl(), Access::kWrite);
   TORCH_CHECK(
       compat::kScalarReachesPythonUnsigned || result >> 63 == 0,

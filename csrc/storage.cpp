@@ -3,21 +3,24 @@
 #include <c10/util/Exception.h>
 
 #include "torch_compat.h"
+#include "wrapper.h"
 
 namespace tse {
 namespace {
 
 // See Note [Tensors that never read their storage]. Views do not inherit a tensor's backend
 // metadata, and each view of a wrapper is marked by its own swap.
-struct BorrowsStorage final : c10::BackendMeta {};
+struct BorrowsStorage final : c10::BackendMeta {
+  explicit BorrowsStorage(bool was_guarded) : was_guarded(was_guarded) {}
+  const bool was_guarded;
+};
 
 bool has_data(const c10::Storage& storage) {
   return compat::peek_data_ptr(*storage.unsafeGetStorageImpl()).get() != nullptr;
 }
 
-bool is_marked_as_borrower(const c10::TensorImpl& tensor) {
-  auto* meta = const_cast<c10::TensorImpl&>(tensor).get_backend_meta();
-  return dynamic_cast<BorrowsStorage*>(meta) != nullptr;
+const BorrowsStorage* borrower_mark(const c10::TensorImpl& tensor) {
+  return dynamic_cast<BorrowsStorage*>(const_cast<c10::TensorImpl&>(tensor).get_backend_meta());
 }
 
 bool is_strided_nested(const c10::TensorImpl& tensor) {
@@ -61,6 +64,10 @@ const char* why_no_data(const c10::Storage& storage) {
 }
 
 uint64_t base_address(const c10::Storage& storage, Access access) {
+  TORCH_CHECK(
+      data_pointer_is_address(storage),
+      "memory on an MPS device has no address: its data pointer is the handle of a Metal buffer. "
+      "Use storage_id or shares_memory to compare tensors.");
   const void* data = access == Access::kWrite ? storage.mutable_data() : storage.data();
   return reinterpret_cast<uintptr_t>(data);
 }
@@ -166,13 +173,22 @@ uint64_t address(const c10::Storage& storage, Access access) {
 
 bool is_dataless_subclass(const c10::TensorImpl& tensor) {
   return tensor.is_python_dispatch() &&
-         (!has_data(tensor.unsafe_storage()) || is_marked_as_borrower(tensor));
+         (!has_data(tensor.unsafe_storage()) || borrower_mark(tensor) != nullptr);
+}
+
+bool is_guarded_wrapper(const c10::TensorImpl& tensor) {
+  if (!tensor.is_python_dispatch()) {
+    return false;
+  }
+  const BorrowsStorage* mark = borrower_mark(tensor);
+  return (mark != nullptr && mark->was_guarded) ||
+         compat::data_access_is_forbidden(*tensor.unsafe_storage().unsafeGetStorageImpl());
 }
 
 void swap_storage(c10::TensorImpl& tensor, const c10::Storage& source) {
   if (C10_UNLIKELY(is_dataless_subclass(tensor) && has_data(source)) &&
       tensor.get_backend_meta() == nullptr) {
-    tensor.set_backend_meta(c10::make_intrusive<BorrowsStorage>());
+    tensor.set_backend_meta(c10::make_intrusive<BorrowsStorage>(is_guarded_wrapper(tensor)));
   }
   compat::replace_storage(tensor, source);
 }
@@ -181,12 +197,14 @@ void set_storage(c10::TensorImpl& tensor, const c10::Storage& source) {
   if (is_same_storage(storage_of(tensor), source)) {
     return;
   }
-  if (!is_dataless_subclass(tensor)) {
-    check_readable(tensor, source);
-    if (!is_strided_nested(tensor)) {
-      // Before the swap, as this throws for an inference tensor outside inference mode.
-      tensor.bump_version();
-    }
+  if (is_dataless_subclass(tensor)) {
+    swap_storage(tensor, storage_safe_for(tensor, source));
+    return;
+  }
+  check_readable(tensor, source);
+  if (!is_strided_nested(tensor)) {
+    // Before the swap, as this throws for an inference tensor outside inference mode.
+    tensor.bump_version();
   }
   swap_storage(tensor, source);
 }

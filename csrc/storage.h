@@ -29,7 +29,13 @@ int64_t use_count(const c10::Storage& storage);
 // A number that no other storage of this process has had or will have.
 uint64_t storage_id(const c10::Storage& storage);
 
-// The address of the first element, or 0 if there is none. Throws if no memory is behind it.
+// False on MPS, where a storage's data pointer is the handle of a Metal buffer: torch casts it to
+// id<MTLBuffer> in ATen/native/mps/OperationUtils.h, and passes a tensor's offset beside it.
+inline bool data_pointer_is_address(const c10::Storage& storage) {
+  return storage.device_type() != c10::kMPS;
+}
+
+// The address of the first element, or 0 if there are no elements. Throws if there is no address.
 uint64_t address(const c10::TensorImpl& tensor, Access access);
 uint64_t address(const c10::Storage& storage, Access access);
 
@@ -41,12 +47,16 @@ uint64_t address(const c10::Storage& storage, Access access);
 // storage that does have data it is marked, so that it is not taken for the data's owner later.
 bool is_dataless_subclass(const c10::TensorImpl& tensor);
 
+// Whether this is a wrapper that was promised never to crash. See Note [Guarded storages].
+bool is_guarded_wrapper(const c10::TensorImpl& tensor);
+
 // Replaces the storage and nothing else, with no check and no version bump. The caller vouches
 // that the tensor fits the storage or never reads it.
 void swap_storage(c10::TensorImpl& tensor, const c10::Storage& source);
 
 // swap_storage for any tensor. One that reads its storage refuses a source it could not safely
-// read, and has its version bumped. Nothing has changed when this throws.
+// read, and has its version bumped. A guarded wrapper stays safe: see `storage_safe_for`. Nothing
+// has changed when this throws.
 void set_storage(c10::TensorImpl& tensor, const c10::Storage& source);
 
 // Note [Storage ops stay out of graphs]

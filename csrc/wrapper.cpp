@@ -13,7 +13,9 @@ namespace {
 
 constexpr const char* kAbsentData =
     "this storage belongs to a wrapper tensor, whose data is in its inner tensors: it has no "
-    "memory to read or write. Less obvious ways to ask for it are `plain.data = wrapper`, "
+    "memory to read or write. To save it with safetensors or save_pretrained, first pass the "
+    "state dict through torch_storage_ext.flatten_state_dict. Less obvious ways to ask for its "
+    "memory are `plain.data = wrapper`, "
     "is_alias_of (use shares_memory) and torch's own return_and_correct_aliasing (use "
     "torch_storage_ext's).";
 
@@ -138,10 +140,30 @@ void take_layout(c10::TensorImpl& wrapper, const c10::TensorImpl& source) {
 
 void shadow_inner(c10::TensorImpl& wrapper, const c10::TensorImpl& inner) {
   const auto& storage = storage_of(inner);
-  const auto shadow = Shadows::instance().of(storage);
-  shadow.set_nbytes(storage.sym_nbytes());
-  swap_storage(wrapper, shadow);
+  if (C10_LIKELY(!is_same_storage(wrapper.unsafe_storage(), storage))) {
+    const auto shadow = Shadows::instance().of(storage);
+    shadow.set_nbytes(storage.sym_nbytes());
+    swap_storage(wrapper, shadow);
+  }
   compat::set_math_bits(wrapper, inner.is_conj(), inner.is_neg());
+}
+
+c10::Storage storage_safe_for(const c10::TensorImpl& wrapper, const c10::Storage& source) {
+  auto& impl = *source.unsafeGetStorageImpl();
+  // No kernel reads a wrapper that is on the meta device, or that is being traced.
+  if (!is_guarded_wrapper(wrapper) || wrapper.is_meta() || wrapper.has_symbolic_sizes_strides() ||
+      compat::data_access_is_forbidden(impl)) {
+    return source;
+  }
+  TORCH_CHECK(
+      source.device_type() != c10::kMeta,
+      "a guarded wrapper on ",
+      wrapper.device(),
+      " cannot take the storage of a meta or fake tensor, which it would crash by reading");
+  const bool is_readable = compat::peek_data_ptr(impl).get() != nullptr &&
+                           source.device() == wrapper.device() && stores_its_layout(wrapper) &&
+                           bytes_needed(wrapper) <= source.nbytes();
+  return is_readable ? source : Shadows::instance().of(source);
 }
 
 c10::Storage storage_behind(const c10::Storage& storage) {

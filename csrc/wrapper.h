@@ -35,8 +35,14 @@ void take_layout(c10::TensorImpl& wrapper, const c10::TensorImpl& source);
 // wrapping one tensor twice, or out of a checkpoint. Neither storage keeps the other alive.
 //
 // This also copies the conjugate and negative bits, which torch resolves before it calls
-// __torch_dispatch__ and so must see on the wrapper.
+// __torch_dispatch__ and so must see on the wrapper. A wrapper that has been given its inner
+// tensor's own storage keeps it.
 void shadow_inner(c10::TensorImpl& wrapper, const c10::TensorImpl& inner);
+
+// The storage that `wrapper` may take in order to alias `source`. That is `source` itself, unless
+// the wrapper is guarded and would crash by reading it, because it is too small, absent or on
+// another device. Such a wrapper gets the shadow of `source`.
+c10::Storage storage_safe_for(const c10::TensorImpl& wrapper, const c10::Storage& source);
 
 // The storage that `storage` is the shadow of, or else itself. Throws for other guarded storages.
 c10::Storage storage_behind(const c10::Storage& storage);

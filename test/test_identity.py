@@ -89,6 +89,18 @@ class TestSharesMemory:
         x = torch.ones(4, device=accelerator)
         assert not shares(x, kinds.at_address(x.data_ptr()))
 
+    def test_mps_storages_are_compared_by_identity_and_have_no_address(self):
+        # Handles of Metal buffers lie close together, however large the buffers are.
+        first, second = (
+            torch._C._construct_storage_from_data_pointer(handle, torch.device("mps"), 2**20)
+            for handle in (4096, 4160)
+        )
+        assert shares(first, first)
+        assert not shares(first, second)
+        for ask in (tse.data_ptr, tse.const_data_ptr, lambda x: tse.pointer_table([x])):
+            with pytest.raises(RuntimeError, match="the handle of a Metal buffer"):
+                ask(first)
+
     def test_separate_storages_share_where_their_bytes_overlap(self):
         array = np.zeros(8)
         left, middle, right = (torch.from_numpy(array[i : i + 4]) for i in (0, 2, 4))
@@ -226,6 +238,14 @@ class TestAliasGroups:
         views = {index: view_of(buffer, layout) for index, layout in enumerate(layouts)}
         assert tse.alias_groups(views) == groups_by_brute_force(layouts)
 
+    @seeded
+    @given(st.lists(matrix_layouts(), min_size=12, max_size=24), st.integers(1, 30))
+    def test_matches_brute_force_when_a_wide_entry_spans_the_others(self, layouts, step):
+        layouts = [*layouts, (torch.int16, 0, [(200 // step, step)])]
+        buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8)
+        views = {index: view_of(buffer, layout) for index, layout in enumerate(layouts)}
+        assert tse.alias_groups(views) == groups_by_brute_force(layouts)
+
     def test_keeps_the_mappings_order_and_follows_sharing_through(self):
         x, y = torch.ones(4), torch.ones(4)
         named = {"z": x[2:], 7: y, "alone": y + 1, ("a",): x[:2], None: y, "whole": x}
@@ -269,6 +289,9 @@ class TestAliasGroups:
             (lambda m: [m] * 1000, 1000),
             (lambda m: [*m.unbind(1), m], 1001),
             (lambda m: [*m.unbind(1), m[-1]], 1001),
+            (lambda m: [m, *tiles(m.view(100, 80), 2, 2)], 2001),
+            (lambda m: [*tiles(m.view(100, 80), 2, 2), *20 * [m]], 2020),
+            (lambda m: [*tiles(m.view(100, 80), 2, 2), m.view(100, 80)[:, ::2]], 2001),
             (lambda m: m.view(-1).unfold(0, 4000, 4).unbind(), 1001),
         ],
     )

@@ -194,6 +194,38 @@ def test_a_wrapper_that_took_real_storage_is_still_a_wrapper(ops):
     assert wrapper.a.sum() == 8
 
 
+class Guarded(tse.WrapperTensor):
+    pass
+
+
+@pytest.mark.parametrize("make_source", [lambda: torch.ones(4), kinds.freed, kinds.wrapper])
+@pytest.mark.parametrize("borrowed_before", [False, True])
+def test_a_guarded_wrapper_stays_guarded_on_a_storage_that_it_cannot_read(
+    ops, make_source, borrowed_before
+):
+    wrapper, other, source = Guarded(torch.zeros(64)), Guarded(torch.zeros(64)), make_source()
+    if borrowed_before:
+        large = torch.ones(64)
+        assert tse.storage_id(ops.unsafe_set_storage_(wrapper, large)) == tse.storage_id(large)
+    for each in (wrapper, other):
+        ops.unsafe_set_storage_(each, source)
+    assert tse.storage_id(wrapper) == tse.storage_id(other)
+    for read in (lambda w: w.apply_(abs), torch.utils.dlpack.to_dlpack):
+        with pytest.raises(RuntimeError, match="belongs to a wrapper tensor"):
+            read(wrapper)
+
+
+def test_a_view_of_a_guarded_wrapper_cannot_read_past_the_storage_that_it_took(ops):
+    wrapper = ops.unsafe_set_storage_(Guarded(torch.zeros(64)[:4]), torch.ones(4))
+    with pytest.raises(RuntimeError, match="belongs to a wrapper tensor"):
+        wrapper.as_strided([64], [1]).apply_(abs)
+
+
+def test_a_guarded_wrapper_refuses_a_meta_storage(ops):
+    with pytest.raises(RuntimeError, match="cannot take the storage of a meta or fake tensor"):
+        ops.unsafe_set_storage_(Guarded(torch.zeros(2)), kinds.meta())
+
+
 def test_a_subclass_with_data_is_checked_like_a_plain_tensor(ops):
     tensor = torch.Tensor._make_subclass(OwnsData, torch.zeros(8))
     with pytest.raises(RuntimeError, match="too small"):

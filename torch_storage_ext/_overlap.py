@@ -3,9 +3,9 @@
 import functools
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, combinations, pairwise, product
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import numpy as np
 MAX_SOLVER_STEPS = 10_000_000
 
 _PERIODS_TO_TRY = 4
+_MAX_WIDE_FOOTPRINTS = 8  # So many can be compared with all the others in linear time.
 
 
 class Layout(NamedTuple):
@@ -97,7 +98,9 @@ def links(footprints: list[Footprint]) -> Iterator[tuple[int, int]]:
 
     Footprints can only meet if their shadows do, both on the address line and modulo any period.
     The first parts the slices of a flat buffer, and the second the columns of a matrix, which all
-    span the same addresses. Only what neither can part is compared exactly.
+    span the same addresses. A few wide footprints, such as a matrix among its tiles, hide the gaps
+    between the others, so they are taken out and compared with all. What still cannot be parted is
+    compared pair by pair.
     """
     pending = [footprints]
     while pending:
@@ -111,7 +114,14 @@ def links(footprints: list[Footprint]) -> Iterator[tuple[int, int]]:
                 break
             tangles.append(shadows)
         else:
-            yield from _sweep(min(tangles, key=_count_crossings))
+            wide, others = min(map(_split_off_widest, tangles), key=lambda split: len(split[0]))
+            if len(wide) <= _MAX_WIDE_FOOTPRINTS < len(others):
+                for a, b in chain(combinations(wide, 2), product(wide, others)):
+                    if overlap(a, b):
+                        yield _owner(a), _owner(b)
+                pending.append(others)
+            else:
+                yield from _sweep(min(tangles, key=_count_crossings))
 
 
 _Shadow = tuple[int, int, Footprint]  # The interval [low, high) that covers a footprint's image.
@@ -154,22 +164,45 @@ def _count_crossings(shadows: list[_Shadow]) -> int:
     return sum(bisect_left(lows, high) - index - 1 for index, (_, high, _) in enumerate(shadows))
 
 
+def _split_off_widest(shadows: list[_Shadow]) -> tuple[list[Footprint], list[Footprint]]:
+    """The footprints whose shadows are over half as wide as the widest one, and the others."""
+    half = max(high - low for low, high, _ in shadows) // 2
+    return (
+        [region for low, high, region in shadows if high - low > half],
+        [region for low, high, region in shadows if high - low <= half],
+    )
+
+
 def _sweep(shadows: list[_Shadow]) -> Iterator[tuple[int, int]]:
     """Compares each footprint with the connected sets that its shadow touches, one hit per set."""
-    open_sets: list[list[_Shadow]] = []
+    open_sets: list[deque[_Shadow]] = []
     for shadow in shadows:
         low, _, region = shadow
-        joined, apart = [shadow], []
+        joined, apart = deque([shadow]), []
         for members in open_sets:
-            while members and members[-1][1] <= low:
-                members.pop()
-            if any(high > low and overlap(other, region) for _, high, other in reversed(members)):
-                yield _owner(members[-1][2]), _owner(region)
+            if _turn_to_a_hit(members, low, region):
+                yield _owner(members[0][2]), _owner(region)
                 smaller, joined = sorted((joined, members), key=len)
                 joined += smaller
             elif members:
                 apart.append(members)
         open_sets = [*apart, joined]
+
+
+def _turn_to_a_hit(members: deque[_Shadow], low: int, region: Footprint) -> bool:
+    """Rotates a member that meets `region` to the front, and drops those that end before `low`.
+
+    The next search starts there, because what met one footprint is likely to meet the next.
+    """
+    for _ in range(len(members)):
+        _, high, other = members[0]
+        if high <= low:
+            members.popleft()
+        elif overlap(other, region):
+            return True
+        else:
+            members.rotate(-1)
+    return False
 
 
 def connected_groups(pairs: Iterable[tuple[int, int]]) -> list[list[int]]:

@@ -37,8 +37,8 @@ def shares_memory(a: Tensor | UntypedStorage, b: Tensor | UntypedStorage) -> boo
 
     The answer is exact for any strides, offsets and dtypes, and no data is read. Separate storages
     over the same bytes share; copy-on-write twins do not. A traceable wrapper shares what its
-    inner tensors share. Tensors with no address (meta, fake, freed) share when they overlap in one
-    storage.
+    inner tensors share. Tensors with no address (meta, fake, freed, or on MPS) share when they
+    overlap in one storage.
 
     Raises:
         RuntimeError: The strides interleave so irregularly that the solver gave up, which takes

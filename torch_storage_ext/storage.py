@@ -47,7 +47,8 @@ def unsafe_set_storage_(tensor: _TensorType, source: Tensor | UntypedStorage) ->
     tensor([0., 1.])
 
     A tensor with data refuses a source that is too small, has no data or is on another device;
-    when its storage changes, its version is bumped. Wrapper and fake tensors take any storage.
+    when its storage changes, its version is bumped. Wrapper and fake tensors take any storage,
+    but a guarded wrapper takes a stand-in for one that it would crash by reading.
 
     What remains unsafe: the bytes are reinterpreted in `tensor`'s dtype, its views stay with the
     old storage, and autograd does not learn that `tensor` and `source` now alias.
@@ -65,7 +66,7 @@ def data_ptr(x: Tensor | UntypedStorage) -> int:
     A copy-on-write tensor makes its copy first. The address is 0 when there are no elements.
 
     Raises:
-        RuntimeError: No memory is behind `x`: it is a wrapper, meta, fake or freed tensor.
+        RuntimeError: `x` has no address: it is a wrapper, meta, fake or freed tensor, or on MPS.
     """
 
 

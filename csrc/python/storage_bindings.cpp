@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/object_ptr.h>
 
 #include "../storage.h"
+#include "../storage_lock.h"
 #include "../torch_compat.h"
 #include "bindings.h"
 #include "convert.h"
@@ -21,20 +22,24 @@ void check_not_recording(const char* op) {
 
 PyObject* py_storage_use_count(PyObject* const* args) {
   check_not_recording("storage_use_count");
+  const StorageLock lock;
   return PyLong_FromLongLong(use_count(to_storage(args[0], "x")));
 }
 
 PyObject* py_storage_id(PyObject* const* args) {
+  const StorageLock lock;
   return PyLong_FromUnsignedLongLong(storage_id(to_storage(args[0], "x")));
 }
 
 PyObject* py_unsafe_set_storage(PyObject* const* args) {
   check_not_recording("unsafe_set_storage_");
+  const StorageLock lock;
   set_storage(to_tensor(args[0], "tensor"), to_storage(args[1], "source"));
   return Py_NewRef(args[0]);
 }
 
 uint64_t address_of(PyObject* object, const char* name, Access access) {
+  const StorageLock lock;
   return is_tensor(object) ? address(to_tensor(object, name), access)
                            : address(to_storage(object, name), access);
 }
@@ -47,9 +52,11 @@ PyObject* py_data_ptr(PyObject* const* args) {
 
 // For torch_storage_ext/identity.py, which only compares what it gets and so may be traced.
 PyObject* py_describe_storage(PyObject* const* args) {
+  const StorageLock lock;
   const c10::Storage storage = to_storage(args[0], "x");
   const auto& allocation = compat::peek_data_ptr(*storage.unsafeGetStorageImpl());
-  const size_t nbytes = allocation.get() != nullptr ? storage.nbytes() : 0;
+  const bool has_address = allocation.get() != nullptr && data_pointer_is_address(storage);
+  const size_t nbytes = has_address ? storage.nbytes() : 0;
   const auto start = nbytes > 0 ? reinterpret_cast<uintptr_t>(allocation.get()) : 0;
   const bool copy_on_write = nbytes > 0 && compat::is_copy_on_write(allocation);
   return pybind11::make_tuple(storage_id(storage), start, nbytes, copy_on_write).release().ptr();
@@ -75,6 +82,7 @@ c10::Device table_device(PyObject* device, c10::ArrayRef<PyObject*> entries) {
         checked(PyObject_CallOneArg(reinterpret_cast<PyObject*>(&THPDeviceType), device)));
     return reinterpret_cast<THPDevice*>(parsed.get())->device;
   }
+  const StorageLock lock;
   std::optional<c10::Device> common;
   for (PyObject* entry : entries) {
     const c10::Device own = to_storage(entry, "each of tensors").device();
