@@ -1,21 +1,25 @@
 """Stores a language model's weights as int8 codes with one scale per row.
 
-    python examples/int8_weight.py [--model NAME] [--prompt TEXT]
+    python examples/int8_weight.py [--model NAME] [--prompt TEXT] [--save DIRECTORY]
 
 The model's code is untouched: it sees float weights. This saves memory and not time, since a weight
 is decoded each time it is used.
 """
 
 import argparse
+import json
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import torch_storage_ext as tse
 
 aten = torch.ops.aten
 MIB = 2**20
+METADATA_FILE = "wrappers.json"
 
 
 class Int8Weight(tse.WrapperTensor):
@@ -23,13 +27,18 @@ class Int8Weight(tse.WrapperTensor):
     metadata_names = ("scaled_dim",)  # The dimension with one scale per index.
 
     @classmethod
-    def quantize(cls, weight):
-        scales = weight.abs().amax(1).clamp(min=torch.finfo(weight.dtype).tiny) / 127
-        codes = (weight / scales[:, None]).round().clamp(-127, 127).to(torch.int8)
-        return cls(codes, scales, scaled_dim=0, dtype=weight.dtype)
+    def quantize(cls, weight, scaled_dim=0):
+        largest = weight.abs().amax(1 - scaled_dim, keepdim=True)
+        scales = largest.clamp(min=torch.finfo(weight.dtype).tiny) / 127
+        codes = (weight / scales).round().clamp(-127, 127).to(torch.int8)
+        return cls(codes, scales.flatten(), scaled_dim, dtype=weight.dtype)
 
     def decode(self):
         return self.codes * self.scales.unsqueeze(1 - self.scaled_dim)
+
+    def encode(self, values):
+        """Lets the weight be written to: by a float checkpoint, or by merging LoRA."""
+        return self.quantize(values, self.scaled_dim)
 
 
 # Any op works without an override, by decoding the whole weight. These two do better.
@@ -59,6 +68,25 @@ def quantize_matrices(model):
             setattr(module, name, replacements.get(weight, weight))
 
 
+def save(model, directory):
+    tensors, metadata = tse.flatten_state_dict(model.state_dict())
+    # The metadata refers to the tensors by name, so transformers must not rename them.
+    model.save_pretrained(directory, state_dict=tensors, save_original_format=False)
+    (directory / METADATA_FILE).write_text(json.dumps(metadata))
+
+
+def load(directory):
+    tensors = {}
+    for shard in directory.glob("*.safetensors"):
+        tensors |= load_file(shard)
+    metadata = json.loads((directory / METADATA_FILE).read_text())
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(directory))
+    model.requires_grad_(False)
+    model.load_state_dict(tse.unflatten_state_dict(tensors, metadata, [Int8Weight]), assign=True)
+    model.tie_weights()
+    return model.eval()
+
+
 def weight_bytes(model):
     return sum(
         weight.codes.nbytes + weight.scales.nbytes if type(weight) is Int8Weight else weight.nbytes
@@ -71,6 +99,7 @@ def main(argv=None):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="Water freezes at zero degrees and boils at")
     parser.add_argument("--new-tokens", type=int, default=8)
+    parser.add_argument("--save", type=Path, help="save the int8 model here, and load it again")
     options = parser.parse_args(argv)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -92,6 +121,10 @@ def main(argv=None):
     report("float32")
     quantize_matrices(model)
     report("int8")
+    if options.save:
+        save(model, options.save)
+        model = load(options.save)
+        report("loaded")
 
 
 if __name__ == "__main__":

@@ -11,21 +11,26 @@ from torch_storage_ext.storage import (
     unsafe_set_storage_,
 )
 from torch_storage_ext.subclass import (
+    Patch,
     WrapperTensor,
+    flatten_state_dict,
     make_wrapper_subclass,
     patch_torch,
     return_and_correct_aliasing,
+    unflatten_state_dict,
 )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ActivationOffloader",
+    "Patch",
     "StorageContext",
     "WrapperTensor",
     "alias_groups",
     "const_data_ptr",
     "data_ptr",
+    "flatten_state_dict",
     "make_wrapper_subclass",
     "patch_torch",
     "pointer_table",
@@ -33,5 +38,6 @@ __all__ = [
     "shares_memory",
     "storage_id",
     "storage_use_count",
+    "unflatten_state_dict",
     "unsafe_set_storage_",
 ]

@@ -81,6 +81,14 @@ def overlap(a: Footprint, b: Footprint) -> bool:
         return False
     if later_start < start + run_bytes:
         return True
+    if len(axes) == 1 and len(later_axes) <= 1:
+        stride, count = axes[0]
+        later_stride, _ = later_axes[0] if later_axes else axes[0]
+        if stride == later_stride:
+            # Two tiles of one matrix. The later one's rows lie as its first does, so if any of
+            # them meets a row, the first one does: the row that ends next after its start.
+            row = (later_start - start - run_bytes) // stride + 1
+            return row < count and start + row * stride < later_start + later_run_bytes
     # Only the distance matters, and NumPy's arithmetic cannot take addresses of 2**63 and more.
     first = _phantom_array(1, run_bytes, axes)
     later = _phantom_array(1 + later_start - start, later_run_bytes, later_axes)

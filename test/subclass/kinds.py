@@ -71,6 +71,29 @@ def scaled(*size):
     return Scaled(codes, torch.tensor(0.5), dtype=torch.float32)
 
 
+class Rows(tse.WrapperTensor):
+    """Takes writes. Its scales are powers of two, so small integers are encoded exactly."""
+
+    inner_names = ("codes", "scales")
+
+    @classmethod
+    def of(cls, matrix):
+        scales = (matrix.abs().amax(1, keepdim=True).clamp(min=1) / 127).log2().ceil().exp2()
+        return cls((matrix / scales).round().to(torch.int8), scales, dtype=matrix.dtype)
+
+    def decode(self):
+        return self.codes * self.scales
+
+    def encode(self, values):
+        return self.of(values)
+
+
+def linear_with(weight, requires_grad=False):
+    layer = torch.nn.Linear(*reversed(weight.shape), bias=False)
+    layer.weight = torch.nn.Parameter(weight, requires_grad)
+    return layer
+
+
 def aliases(a, b):
     return tse.storage_id(a) == tse.storage_id(b)
 

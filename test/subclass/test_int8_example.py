@@ -1,28 +1,16 @@
 """examples/int8_weight.py."""
 
-import importlib.util
+import copy
 import re
-import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from accelerate import cpu_offload
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import torch_storage_ext as tse
-from support import ROOT
-
-# Imported under a name, since a checkpoint refers to the class by its module.
-spec = importlib.util.spec_from_file_location("int8_weight", ROOT / "examples" / "int8_weight.py")
-example = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(example)
-
-TOKENS = torch.arange(12).view(2, 6)
-
-
-def small_model():
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-    config = LlamaConfig(**sizes, num_attention_heads=4, tie_word_embeddings=True)
-    return AutoModelForCausalLM.from_config(config)
+from subclass.int8_models import TOKENS, example, small_model, with_lora
 
 
 @pytest.fixture
@@ -68,3 +56,82 @@ def test_a_quantized_layer_compiles(models):
     x = torch.randn(2, 3, 32)
     compiled = torch.compile(quantized, backend="aot_eager", fullgraph=True, dynamic=True)
     torch.testing.assert_close(compiled(x), plain(x))
+
+
+def matrices(model):
+    return [
+        weight
+        for name, weight in model.named_parameters()
+        if weight.dim() == 2 and "lora" not in name
+    ]
+
+
+def assert_same_int8_model(actual, expected):
+    assert {type(weight) for weight in matrices(actual)} == {example.Int8Weight}
+    assert actual.lm_head.weight is actual.model.embed_tokens.weight
+    assert torch.equal(actual(TOKENS).logits, expected(TOKENS).logits)
+
+
+def test_it_round_trips_through_safetensors_into_a_model_that_was_built_on_meta(models, tmp_path):
+    quantized, file = models[0], tmp_path / "model.safetensors"
+    tensors, metadata = tse.flatten_state_dict(quantized.state_dict())
+    save_file(tensors, file, metadata)
+    assert not any(name.startswith("lm_head") for name in tensors)
+    with safe_open(file, "pt") as opened:
+        state = tse.unflatten_state_dict(load_file(file), opened.metadata(), [example.Int8Weight])
+    other = copy.deepcopy(quantized).to("meta").to_empty(device="cpu")
+    other.load_state_dict(state)
+    other.model.rotary_emb = quantized.model.rotary_emb  # Its buffers are in no state dict.
+    assert_same_int8_model(other, quantized)
+
+
+def test_it_round_trips_through_save_pretrained(models, tmp_path):
+    example.save(models[0], tmp_path)
+    assert_same_int8_model(example.load(tmp_path), models[0])
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")  # safetensors tries that next.
+def test_saving_it_unflattened_names_the_remedy(models, tmp_path):
+    for save in (models[0].save_pretrained, lambda at: save_file(models[0].state_dict(), at / "f")):
+        with pytest.raises(RuntimeError, match="flatten_state_dict"):
+            save(tmp_path)
+
+
+def test_loading_a_float_checkpoint_quantizes_it(models):
+    quantized, other = models[0], small_model()
+    quantized.load_state_dict(other.state_dict())
+    example.quantize_matrices(other)
+    assert_same_int8_model(quantized, other)
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_peft_trains_lora_as_on_the_decoded_weights_and_merges_it(models, safe_merge):
+    quantized, plain = map(with_lora, models)
+    for model in (quantized, plain):
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=5)
+        for _ in range(3):
+            model(TOKENS, labels=TOKENS).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(quantized(TOKENS).logits, plain(TOKENS).logits)
+    before = [weight.decode() for weight in matrices(quantized)]
+    quantized, plain = (m.merge_and_unload(safe_merge=safe_merge) for m in (quantized, plain))
+    moved = 0
+    for old, new, expected in zip(before, matrices(quantized), matrices(plain), strict=True):
+        half_a_step = 0.501 * new.scales[:, None]
+        assert ((new.decode() - expected).abs() <= half_a_step).all()
+        moved += ((old - expected).abs() > 2 * half_a_step).any()
+    assert moved == 3
+
+
+def test_accelerate_offloads_it_to_the_cpu(models):
+    quantized = models[0]
+    expected, kinds = quantized(TOKENS).logits, []
+    layer = cpu_offload(quantized, torch.device("cpu")).lm_head
+    layer._old_forward = lambda x, run=layer._old_forward: (
+        kinds.append(type(layer.weight)) or run(x)
+    )
+    for _ in range(2):
+        assert torch.equal(quantized(TOKENS).logits, expected)
+        assert layer.weight.codes.is_meta
+    assert kinds == [example.Int8Weight] * 2

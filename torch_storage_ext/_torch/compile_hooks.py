@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -24,9 +25,21 @@ def is_refaking(args: tuple[Any, ...]) -> bool:
 
 
 class CompileHooks:
-    """The methods of `WrapperTensor` that only torch.compile calls."""
+    """The methods that only torch.compile calls. A wrapper must define the first three."""
 
     __slots__ = ()
+
+    def decode(self) -> Tensor:
+        """The wrapper's values."""
+        raise NotImplementedError
+
+    def _inner_with_same_layout(self) -> Tensor | None:
+        """The one inner tensor, if the wrapper always has its sizes, strides and offset."""
+        raise NotImplementedError
+
+    def _traced_functions(self) -> list[Callable[..., Any]]:
+        """The subclass's own code, which ends up in compiled graphs."""
+        raise NotImplementedError
 
     def _view_func_unsafe(self: Any, base: Any, to_symbol: Any = None, to_fake: Any = None) -> Any:
         """Makes the fake of a view from its base's, with `as_strided`, as for a plain tensor.
@@ -38,9 +51,10 @@ class CompileHooks:
         def elements(tensor: Tensor) -> Any:
             return type(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
-        if not (self._transparent and to_fake and elements(self) == elements(base)):
+        inner = self._inner_with_same_layout()
+        if inner is None or not to_fake or elements(self) != elements(base):
             return Tensor._view_func_unsafe(self, base, to_symbol, to_fake)
-        inner = to_fake(self.decode())
+        inner = to_fake(inner)
         return base.as_strided(inner.size(), inner.stride(), inner.storage_offset())
 
     def _stable_hash_for_caching(self: Any) -> str:
@@ -62,7 +76,7 @@ def _describe(value: Any) -> Any:
         parts, context = traceable.flatten(value)
         description += [type(value), pickle.dumps(context), list(map(_describe, parts.values()))]
     if isinstance(value, CompileHooks):
-        description += [_describe_code(function) for function in value._traced_functions()]  # type: ignore[attr-defined]
+        description += [_describe_code(function) for function in value._traced_functions()]
     return description
 
 

@@ -10,6 +10,11 @@ def is_traceable_wrapper(tensor: Tensor) -> bool:
     return is_traceable_wrapper_subclass(tensor)
 
 
+def is_symbolic(tensor: Any) -> bool:
+    """Whether a compiler has made the layout symbolic, so that comparing it would add a guard."""
+    return bool(tensor._has_symbolic_sizes_strides)
+
+
 def flatten(wrapper: Any) -> tuple[dict[str, Any], Any]:
     """A wrapper's parts by attribute name, and the context that `unflatten` needs.
 

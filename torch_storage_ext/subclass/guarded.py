@@ -39,7 +39,7 @@ def make_wrapper_subclass(
 
     >>> class Hollow(torch.Tensor):
     ...     __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
-    >>> make_wrapper_subclass(Hollow, (2, 3)).data_ptr()  # doctest: +ELLIPSIS
+    >>> make_wrapper_subclass(Hollow, (2, 3)).untyped_storage().data_ptr()  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     RuntimeError: this storage belongs to a wrapper tensor, whose data is in its inner tensors...
 
@@ -123,6 +123,13 @@ class GuardedTensor(Tensor):
             relayout(torch.ops.aten.set_.source_Storage_storage_offset, (self, *args), None, None)
             return self
         return super().set_(*args, **kwargs)
+
+    def data_ptr(self) -> int:
+        try:
+            return super().data_ptr()
+        except RuntimeError as error:
+            # A kind of RuntimeError that libraries such as peft take to mean "has no address".
+            raise NotImplementedError(str(error)) from None
 
     def share_memory_(self: _Wrapper) -> _Wrapper:
         for inner in _inner_tensors(self):

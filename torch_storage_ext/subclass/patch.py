@@ -25,9 +25,10 @@ _changes = contextlib.ExitStack()
 
 
 class Patch:
-    """One call of `patch_torch`. torch is restored when every such call has been undone."""
+    """What `patch_torch` returns. It is a context manager, which calls `undo` at the end."""
 
     def undo(self) -> None:
+        """Ends this patch. torch is restored when no other patch is left."""
         with _lock:
             _active.discard(self)
             if not _active:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext import _C
-from torch_storage_ext._torch import wrappers
+from torch_storage_ext._torch import composites, transforms, wrappers
 from torch_storage_ext._torch.compile_hooks import CompileHooks, equate_layouts
 from torch_storage_ext._torch.dynamo import outside_dynamo
-from torch_storage_ext.subclass import routes
-from torch_storage_ext.subclass.guarded import GuardedTensor, make_wrapper_subclass
+from torch_storage_ext.subclass import _composites, _gradients, _writes, routes
+from torch_storage_ext.subclass._form import Form, LazyView, follow_inner
+from torch_storage_ext.subclass.guarded import GuardedTensor
 
 _Self = TypeVar("_Self", bound="WrapperTensor")
 _Override = TypeVar("_Override", bound=Callable[..., Any])
@@ -27,7 +28,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
 
     Such a class is *transparent*: each op runs on `.inner`, and its results are wrapped again.
     A class that has several inner tensors, or defines `decode`, is *encoded*: an op runs on the
-    decoded values and returns plain tensors, views are read-only, and writes need an override.
+    decoded values and returns plain tensors, and writes need `encode` or an override.
 
     >>> class Scaled(WrapperTensor):
     ...     inner_names = ("codes", "scale")
@@ -42,7 +43,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     `requires_grad=True` makes the wrapper a leaf instead.
 
     Attributes:
-        inner_names: The attributes that hold tensors.
+        inner_names: The attributes that hold tensors. In an encoded class some may be None.
         metadata_names: The attributes that hold anything else. A result takes them from the op's
             first wrapper. A class attribute of the same name is the default.
     """
@@ -50,23 +51,15 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     inner_names: ClassVar[tuple[str, ...]] = ("inner",)
     metadata_names: ClassVar[tuple[str, ...]] = ()
 
-    _transparent: ClassVar[bool] = True
-    _is_lazy_view: ClassVar[bool] = False
-    _kin: ClassVar[frozenset[type]] = frozenset()  # The classes that this one's ops unwrap.
+    _form: ClassVar[Form]
     _overrides: ClassVar[dict[Any, Callable[..., Any]]] = {}
-    _routes: ClassVar[dict[Any, routes.Route]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _check_declarations(cls)
-        cls._transparent = len(cls.inner_names) == 1 and cls.decode is WrapperTensor.decode
-        cls._kin = frozenset(
-            base
-            for base in cls.__mro__
-            if issubclass(base, WrapperTensor) and base._transparent == cls._transparent
-        )
+        cls._form = Form(cls)
         cls._overrides = {}
-        cls._routes = {}
+        _composites.intercept(cls._form)  # Several bases may each have brought some.
 
     @outside_dynamo
     def __new__(
@@ -78,23 +71,34 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         requires_grad: bool | None = None,
         **named: Any,
     ) -> _Self:
-        parts = _bind_parts(cls, values, named)
+        if transforms.in_transform():
+            _check_untransformed(cls, [*values, *named.values()])
+            options = {"size": size, "stride": stride, "dtype": dtype, **named}
+            with transforms.outside_transforms():
+                return WrapperTensor.__new__(cls, *values, requires_grad=requires_grad, **options)
+        if requires_grad is not None and not named and [*map(type, values)] == [cls]:
+            # Libraries rebuild a parameter as `type(p)(data, requires_grad=...)`.
+            return torch.nn.Parameter(values[0], requires_grad)  # type: ignore[return-value]
+        form = cls._form
+        parts = form.bind(values, named)
         first = parts[cls.inner_names[0]]
-        if cls._transparent and (size, stride, dtype) != (None, None, None):
+        if form.is_transparent and (size, stride, dtype) != (None, None, None):
             raise TypeError(
                 f"{cls.__name__} has the size, stride and dtype of the tensor that it wraps; "
                 "define decode() for a class whose values differ from that tensor's"
             )
         for name in cls.inner_names:
-            if parts[name].requires_grad:
-                parts[name] = parts[name].detach()
-        if cls._transparent and first.requires_grad and requires_grad is None:
-            wrapper: _Self = _Wrap.apply(first, cls, parts)
+            inner = parts[name]
+            if inner is not None and (inner.requires_grad or _gradients.has_tangent(inner)):
+                parts[name] = inner.detach()
+        wrapper: _Self
+        if form.is_transparent and parts[cls.inner_names[0]] is not first and requires_grad is None:
+            wrapper = _gradients.wrap(form, first, parts)
         else:
-            wrapper = cls._assemble(parts, size, stride, dtype)
-        if cls._transparent:
+            wrapper = form.assemble(parts, size, stride, dtype)
+        if form.is_transparent:
             _share_version(wrapper, first)  # The caller can still write to it, or have saved it.
-        return wrapper.requires_grad_() if requires_grad else wrapper  # type: ignore[return-value]
+        return wrapper.requires_grad_() if requires_grad else wrapper  # type: ignore[no-any-return]
 
     @outside_dynamo
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -113,18 +117,23 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         tensor(2.)
 
         The function gets the overload and its arguments, and may return `NotImplemented` for the
-        default. Its result's aliasing is corrected for it.
+        default. Its result's aliasing is corrected for it, and its derivatives are the op's.
 
         Args:
-            ops: Overloads, such as `aten.sum.default`, or all of an op's, such as `aten.sum`.
+            ops: Overloads, such as `aten.sum.default`, or all of an op's, such as `aten.sum`. An op
+                that torch makes of others may also be named by its function, such as `F.linear`.
         """
-        routes.check_overridable(ops)
+        named = [composites.op_named_by(op) for op in ops]
+        for op, found in zip(ops or [None], named or [None], strict=True):
+            if found is None:
+                raise TypeError(f"implements() takes ops such as torch.ops.aten.mm, not {op!r}")
 
         def register(override: _Override) -> _Override:
-            cls._overrides.update(dict.fromkeys(ops, override))
+            cls._overrides.update(dict.fromkeys(named, override))
             stale = [cls]
             for each in stale:
-                each._routes.clear()
+                each._form.routes.clear()
+                _composites.intercept(each._form)
                 stale += each.__subclasses__()
             return override
 
@@ -132,7 +141,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
 
     def decode(self) -> Tensor:
         """The values that this tensor stands for, outside autograd. Encoded classes define it."""
-        if not self._transparent:
+        if not self._form.is_transparent:
             raise NotImplementedError(
                 f"{type(self).__name__} has several inner tensors, so it must define decode() to "
                 "say what they stand for, or override each op that it is used with"
@@ -140,10 +149,19 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         inner: Tensor = getattr(self, self.inner_names[0])
         return inner
 
+    def encode(self: _Self, values: Tensor) -> _Self:
+        """A new tensor that stands for `values`, and is encoded as this one is.
+
+        An encoded class may define this, and then takes writes: the op runs on the decoded values,
+        and the inner tensors of `encode`'s result are copied into this tensor's. The result must
+        therefore have this tensor's metadata, and inner tensors of the same sizes and dtypes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define encode()")
+
     def unwrap(self) -> Tensor:
         """`decode()` with gradients flowing through it."""
-        values: Tensor = _Unwrap.apply(self)
-        if self._transparent:
+        values = _gradients.unwrap(self)
+        if self._form.is_transparent:
             _share_version(values, self)
         return values
 
@@ -152,59 +170,38 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        route = cls._routes.get(func)
+        form = cls._form
+        route = form.routes.get(func)
         if route is None:
-            route = cls._routes[func] = routes.choose(cls, func)
+            route = form.routes[func] = routes.choose(form, func, EncodedView._form)
         return route(args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        metadata = tuple((name, getattr(self, name)) for name in self.metadata_names)
-        return list(self.inner_names), (metadata, None if self._transparent else self.dtype)
+        # `flatten_state_dict` stores this context in files, so its shape must not change.
+        form = self._form
+        context = tuple(form.metadata(self).items()), None if form.is_transparent else self.dtype
+        return list(form.inner_tensors(self)), context
 
     @classmethod
     def __tensor_unflatten__(
         cls: type[_Self], inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> _Self:
         metadata, dtype = context
-        if cls._transparent:
-            equate_layouts(inner[cls.inner_names[0]], size, stride)
-        return cls._assemble({**inner, **dict(metadata)}, size, stride, dtype)
-
-    @classmethod
-    def _traced_functions(cls) -> list[Callable[..., Any]]:
-        """The subclass's own code, which ends up in compiled graphs."""
-        tables = [vars(base).get("_overrides", {}) for base in cls.__mro__]
-        return [cls.decode, *(override for table in tables for override in table.values())]
-
-    @classmethod
-    def _assemble(
-        cls: type[_Self],
-        parts: dict[str, Any],
-        size: Sequence[int] | None = None,
-        stride: Sequence[int] | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> _Self:
-        """Makes an instance without its constructor, whose signature a subclass may change."""
-        first = parts[cls.inner_names[0]]
-        if size is None:
-            size, stride = first.size(), stride or first.stride()
-        if cls._transparent:
-            wrapper: _Self = routes.shadow(cls, first, size, stride)
-        else:
-            offset = parts["offset"] if cls._is_lazy_view else None
-            wrapper = make_wrapper_subclass(
-                cls, size, stride, offset, dtype=dtype or first.dtype, device=first.device
-            )
-        vars(wrapper).update(parts)
+        parts = cls._form.bind((), dict.fromkeys(cls.inner_names) | inner | dict(metadata))
+        wrapper: _Self = cls._form.assemble(parts, size, stride, dtype)
+        if cls._form.is_transparent:
+            only = wrapper.decode()
+            equate_layouts(only, size, stride)
+            if type(only) is Tensor:  # One that was stored may have come back with other strides.
+                follow_inner(wrapper, only)
         return wrapper
 
-    def _view_like(self, layout: Tensor) -> "EncodedView":
-        base = vars(self)["base"] if self._is_lazy_view else self.detach()
-        parts = {"base": base, "offset": layout.storage_offset()}
-        return EncodedView._assemble(parts, layout.size(), layout.stride())
+    def _inner_with_same_layout(self) -> Tensor | None:
+        return self.decode() if self._form.is_transparent else None
 
-    def _parts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.inner_names + self.metadata_names}
+    def _traced_functions(self) -> list[Callable[..., Any]]:
+        overrides = [override for table in self._form.overrides() for override in table.values()]
+        return [type(self).decode, type(self).encode, *overrides]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return wrappers.reduce_wrapper(self)
@@ -212,16 +209,21 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     @outside_dynamo
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
-        if self._transparent:
+        if self._form.is_transparent:
             # copy.copy passes the original's very tensor, and the two must not share a layout.
             inner = self.decode().detach()
             setattr(self, self.inner_names[0], inner)
-            routes.follow_inner(self, inner)
+            follow_inner(self, inner)
 
     @GuardedTensor.data.setter  # type: ignore[attr-defined, untyped-decorator]
     def data(self, other: Tensor) -> None:
-        if self._transparent and isinstance(other, Tensor) and type(other) is not type(self):
-            other = self._assemble({**self._parts(), self.inner_names[0]: other.detach()})
+        form = self._form
+        if isinstance(other, Tensor) and type(other) is not type(self):
+            if form.is_transparent:
+                other = form.assemble({**form.metadata(self), self.inner_names[0]: other.detach()})
+            elif form.can_encode:
+                with transforms.no_autocast():
+                    other = _writes.encoded_like(self, other.detach().clone())
         GuardedTensor.data.__set__(self, other)  # type: ignore[attr-defined]
 
     @outside_dynamo
@@ -242,49 +244,40 @@ class WrapperTensor(CompileHooks, GuardedTensor):
 
     @outside_dynamo
     def tolist(self) -> Any:
-        return self.decode().tolist()
+        return _gradients.values_of(self).tolist()
 
     @outside_dynamo
     def numpy(self, *, force: bool = False) -> Any:
-        return self._exported().numpy(force=force)
+        array = self._exported().numpy(force=force)
+        if not (self._form.is_transparent or force):
+            array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
 
     @outside_dynamo
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("copy") is False and not self._form.is_transparent:
+            raise BufferError(f"a {type(self).__name__} can only be exported as a decoded copy")
         return self._exported().__dlpack__(*args, **kwargs)
 
     def _exported(self) -> Tensor:
         """The values, flagged so that torch refuses to export them behind autograd's back."""
-        return self.decode().detach().requires_grad_(self.requires_grad)
+        return _gradients.values_of(self).detach().requires_grad_(self.requires_grad)
+
+
+WrapperTensor._form = Form(WrapperTensor)
+
+
+def _check_untransformed(cls: type, parts: list[Any]) -> None:
+    if any(isinstance(part, Tensor) and transforms.is_transformed(part) for part in parts):
+        raise RuntimeError(
+            f"a {cls.__name__} cannot be made from a tensor inside vmap, grad, jvp or another "
+            "torch.func transform. Make it outside, and pass it to the transformed function."
+        )
 
 
 def _share_version(tensor: Tensor, source: Tensor) -> None:
     if not (tensor.is_inference() or source.is_inference()):
         _C.share_version(tensor, source)
-
-
-class _Wrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, cls: type[WrapperTensor], parts: Any) -> Tensor:
-        ctx.cls = cls
-        return cls._assemble(parts)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return grad.unwrap() if isinstance(grad, ctx.cls) else grad, None, None
-
-
-class _Unwrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, wrapper: WrapperTensor) -> Tensor:
-        ctx.cls = type(wrapper)
-        ctx.named = {name: getattr(wrapper, name) for name in wrapper.metadata_names}
-        return wrapper.decode().detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        if not ctx.cls._transparent or isinstance(grad, ctx.cls):
-            return grad
-        return WrapperTensor.__new__(ctx.cls, grad, **ctx.named)
 
 
 def _check_declarations(cls: type[WrapperTensor]) -> None:
@@ -298,46 +291,20 @@ def _check_declarations(cls: type[WrapperTensor]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"{cls.__name__} declares {name!r} twice")
-        if name != "inner" and hasattr(WrapperTensor, name):
+        if name not in ("inner", "encode") and hasattr(WrapperTensor, name):
             raise ValueError(f"{cls.__name__} cannot declare {name!r}: tensors have that already")
 
 
-def _bind_parts(
-    cls: type[WrapperTensor], values: tuple[Any, ...], named: dict[str, Any]
-) -> dict[str, Any]:
-    names = cls.inner_names + cls.metadata_names
-    usage = f"{cls.__name__}({', '.join(names)})"
-    if len(values) > len(names):
-        raise TypeError(f"{usage} got {len(values)} positional arguments")
-    if extra := named.keys() - names[len(values) :]:
-        raise TypeError(f"{usage} got an unexpected or repeated argument {min(extra)!r}")
-    parts = {name: getattr(cls, name) for name in cls.metadata_names if hasattr(cls, name)}
-    parts.update(zip(names, values, strict=False), **named)
-    for name in names:
-        if name not in parts:
-            raise TypeError(f"{usage} is missing {name!r}")
-        if name in cls.inner_names and not isinstance(parts[name], Tensor):
-            raise TypeError(f"{usage}: {name} must be a Tensor, not {type(parts[name]).__name__}")
-    if cls._transparent and not routes.is_dense(parts[names[0]]):
-        raise ValueError(f"{usage} wraps dense tensors, not sparse, nested or quantized ones")
-    return parts
-
-
-class EncodedView(WrapperTensor):
-    """A read-only view of an encoded tensor, for view ops that its class does not override.
+class EncodedView(LazyView, WrapperTensor):
+    """A view of an encoded tensor, for the view ops that its class does not override.
 
     It decodes its base each time it is used, so it holds no more memory and sees later writes.
+    Stored pickles name this class by its module, so it must stay here.
     """
 
     inner_names = ("base",)
     metadata_names = ("offset",)
-    _is_lazy_view = True
 
-    base: WrapperTensor
-    offset: int
 
-    def decode(self) -> Tensor:
-        values, stride = self.base.decode(), self.base.stride()
-        if values.stride() != stride:
-            values = values.new_empty_strided(values.size(), stride).copy_(values)
-        return values.as_strided(self.size(), self.stride(), values.storage_offset() + self.offset)
+# A view runs only its base's code, and that class has to be allowed separately.
+torch.serialization.add_safe_globals([EncodedView])
