@@ -100,7 +100,6 @@ MODES = {
     "trl": ("TRL's offloader", trl),
     "save_on_cpu": ("`save_on_cpu`", save_on_cpu),
 }
-DEFAULT_MODES = [mode for mode in MODES if mode != "budget"]
 
 
 class Result(NamedTuple):
@@ -165,7 +164,7 @@ class Bench:
     def _totals(self, context):
         """The bytes that have been offloaded and recomputed so far."""
         if hasattr(context, "stats"):
-            return context.stats.bytes_offloaded, getattr(context.stats, "bytes_recomputed", 0)
+            return context.stats.bytes_offloaded, context.stats.bytes_recomputed
         return self.hardware.bytes_to_host(), None
 
 
@@ -229,7 +228,7 @@ def layers_that_fit():
 
 def main():
     parser = argument_parser(__doc__)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=DEFAULT_MODES)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument(
         "--links", nargs="+", type=positive, default=list(BUDGETS), help="simulated, in GB/s"
     )

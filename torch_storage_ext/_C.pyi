@@ -36,23 +36,8 @@ def held_tensors(wrapper: Tensor) -> list[Tensor]: ...
 def call_with_math_bits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 # csrc/python/offload_bindings.cpp
-def take_apart(tensor: Tensor) -> tuple[object, UntypedStorage, int, int] | None:
-    """A plain dense tensor's layout, storage and byte range; None for any other kind.
-
-    The layout is all of the tensor but its storage, and shares its version counter.
-    """
-
-def put_together(layout: object, storage: UntypedStorage) -> Tensor:
-    """The inverse of `take_apart`. Any storage that reaches the end of the byte range will do."""
-
 def share_version(tensor: Tensor, source: Tensor) -> None:
     """Makes `tensor` use the version counter of `source`."""
-
-def owns_memory(storage: UntypedStorage) -> bool:
-    """Whether the memory is the storage's alone, so that dropping the storage frees it."""
-
-def host_memory(storage: UntypedStorage) -> memoryview:
-    """The bytes of a CPU storage. The view does not keep the storage alive."""
 
 def punch_hole(descriptor: int, position: int, nbytes: int) -> None:
     """Frees a range of a file's blocks, on the systems that can."""
@@ -74,3 +59,24 @@ def take_block_pool_peak() -> int:
 
 def trim_block_pool(keep_cached_bytes: int) -> None:
     """Gives the pool's other cached pages back to the system."""
+
+# csrc/python/engine_bindings.cpp
+class Engine:
+    """See csrc/offload/engine.h."""
+
+    def __init__(self, setup: object) -> None: ...
+    def enter(self) -> None: ...
+    def exit(self) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def synchronize(self) -> None: ...
+    def pack_hook(self) -> Callable[[Tensor], object]: ...
+    def last_steps(self) -> list[dict[str, Any]]:
+        """What was measured on each device in the last finished step."""
+
+def keep_hook(tensor: Tensor) -> object:
+    """A pack hook whose tensors stay where they are."""
+
+def unpack_hook(packed: object) -> Tensor: ...
+def leave_out_wait(wait: int) -> None:
+    """For the tests of the race detector. See `Wait` in csrc/offload/tiers/copy_stream.h."""

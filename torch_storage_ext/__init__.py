@@ -1,7 +1,7 @@
 """Safe and fast tensor storage for PyTorch, on any device."""
 
 from torch_storage_ext.identity import StorageContext, alias_groups, shares_memory
-from torch_storage_ext.offload import ActivationOffloader
+from torch_storage_ext.offload import ActivationOffloader, MemoryBudget, OffloadStats
 from torch_storage_ext.storage import (
     const_data_ptr,
     data_ptr,
@@ -24,6 +24,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ActivationOffloader",
+    "MemoryBudget",
+    "OffloadStats",
     "Patch",
     "StorageContext",
     "WrapperTensor",

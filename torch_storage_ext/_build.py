@@ -187,7 +187,8 @@ def _user_flags() -> list[str]:
 def _compile_flags() -> list[str]:
     # No -std: torch passes the one that its headers need.
     defaults = ["/O2"] if sys.platform == "win32" else ["-O2", "-g0", "-fvisibility=hidden"]
-    return defaults + _user_flags()
+    # torch is built with NDEBUG, and without it at::RecordFunction has another layout.
+    return [*defaults, "-DNDEBUG", *_user_flags()]
 
 
 def _compile(compiler: list[str], scratch: Path) -> Path:

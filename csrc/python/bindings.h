@@ -11,4 +11,7 @@ std::vector<FunctionSpec> wrapper_functions();
 std::vector<FunctionSpec> arena_functions();
 std::vector<FunctionSpec> offload_functions();
 
+// Adds the offloading engine and its hooks. Throws.
+void add_engine(PyObject* module);
+
 }  // namespace tse::python

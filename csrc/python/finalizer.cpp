@@ -25,6 +25,12 @@ int raise_pending(void* argument) {
   return -1;
 }
 
+void raise_later(THPObjectPtr exception) {
+  if (exception && Py_AddPendingCall(raise_pending, exception.get()) == 0) {
+    exception.release();
+  }
+}
+
 void call_despite_interrupts(PyObject* callback) {
   // A callback that fails this often in a row is failing by itself.
   constexpr int kAttempts = 4;
@@ -36,9 +42,7 @@ void call_despite_interrupts(PyObject* callback) {
     }
     interrupt = take_exception();
   }
-  if (interrupt && Py_AddPendingCall(raise_pending, interrupt.get()) == 0) {
-    interrupt.release();
-  }
+  raise_later(std::move(interrupt));
 }
 
 void run_finalizer(PyObject* capsule) {
@@ -55,6 +59,10 @@ void run_finalizer(PyObject* capsule) {
 }
 
 }  // namespace
+
+void raise_later() {
+  raise_later(take_exception());
+}
 
 PyObject* make_finalizer(PyObject* callback) {
   TORCH_CHECK_TYPE(PyCallable_Check(callback), "callback must be callable");

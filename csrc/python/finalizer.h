@@ -16,4 +16,7 @@ namespace tse::python {
 // the exception on to the code that runs next.
 PyObject* make_finalizer(PyObject* callback);
 
+// Clears the current exception, and has the main thread raise it in the Python code that runs next.
+void raise_later();
+
 }  // namespace tse::python

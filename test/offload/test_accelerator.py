@@ -19,8 +19,9 @@ from offload_support import (
     round_trip,
 )
 from sim_device.transformer import Transformer, random_tokens
+from torch_storage_ext import _C
 from torch_storage_ext.compat.torchtune import OffloadActivations
-from torch_storage_ext.offload import spill_file, streams
+from torch_storage_ext.offload._disk import spill_file
 
 SIZE = 1 << 16
 UNIT = SIZE * 4
@@ -114,21 +115,30 @@ def restored_for_one_stream_and_used_on_another(context, device):
             del saved
         second = chain(leaf(device, 1), 1)
     context.synchronize()
-    second.backward()  # Prefetches what `first` saved, on this stream.
-    with on_stream(side):
-        first.backward()
-        del first
+    # The nodes of `second` run first, and prefetch what `first` saved, on this stream.
+    torch.autograd.backward([first, second])
+    del first
     torch.accelerator.synchronize()
     return kept
+
+
+class NeverReads(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x * 2)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
 
 
 def prefetch_that_is_never_used(context, device):
     x = leaf(device, SIZE)
     with context:
-        dead, loss = chain(x, 3), chain(x, 1)
+        loss = chain(NeverReads.apply(x), 1)
     context.synchronize()
     loss.backward()
-    del dead
     return [x.grad]
 
 
@@ -148,19 +158,26 @@ def test_stream_program_matches_plain_autograd(run, settings, accelerator, tmp_p
     assert_same_as_plain(lambda context: run(context, accelerator), offloader)
 
 
+@pytest.fixture
+def leave_out():
+    waits = ["none", "before copy", "before free", "before use", "keep for stream", "before disk"]
+    yield lambda wait: _C.leave_out_wait(waits.index(wait))
+    _C.leave_out_wait(0)
+
+
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("wait", "run"),
     [
-        ("_wait_before_copy", train),
-        ("_wait_before_free", train),
-        ("_wait_before_free", prefetch_that_is_never_used),
-        ("_wait_before_use", restored_for_one_stream_and_used_on_another),
-        ("_keep_for_stream", restored_for_one_stream_and_used_on_another),
+        ("before copy", train),
+        ("before free", train),
+        ("before free", prefetch_that_is_never_used),
+        ("before use", restored_for_one_stream_and_used_on_another),
+        ("keep for stream", restored_for_one_stream_and_used_on_another),
     ],
 )
-def test_removing_a_wait_is_reported(wait, run, monkeypatch):
-    monkeypatch.setattr(streams, wait, lambda *arguments: None)
+def test_removing_a_wait_is_reported(wait, run, leave_out):
+    leave_out(wait)
     run(tse.ActivationOffloader(min_bytes=0), "sim")
     assert sim_device.take_reports()
 
@@ -186,9 +203,9 @@ def disk_accesses_are_checked(monkeypatch):
 @pytest.mark.sim
 @pytest.mark.usefixtures("disk_accesses_are_checked")
 @pytest.mark.parametrize("removed", [False, True])
-def test_disk_waits_for_the_device_and_removing_that_is_reported(removed, monkeypatch, tmp_path):
+def test_disk_waits_for_the_device_and_removing_that_is_reported(removed, leave_out, tmp_path):
     if removed:
-        monkeypatch.setattr(streams.CopyStream, "idle_point", lambda self: None)
+        leave_out("before disk")
     train(offloader_for("sim", tmp_path, host_bytes=0, window_bytes=2 * UNIT), "sim")
     assert bool(sim_device.take_reports()) == removed
 

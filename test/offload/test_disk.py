@@ -25,7 +25,7 @@ from offload_support import (
     round_trip,
     spill_files,
 )
-from torch_storage_ext.offload import directory, spill_file
+from torch_storage_ext.offload._disk import directory, spill_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -39,30 +39,25 @@ def test_a_million_calls_leak_no_reference_or_memory():
         from leak_check import FAILING_CALLS, assert_calls_leak_nothing
         from torch_storage_ext import _C, storage_use_count
 
-        x, y, meta, bad = torch.ones(4), torch.ones(4), torch.ones(4, device="meta"), object()
-        layout, storage, _, _ = _C.take_apart(x)
+        x, y, bad = torch.ones(4), torch.ones(4), object()
+        packed = _C.keep_hook(x)
         succeeding = [
-            lambda: (_C.take_apart(x), _C.take_apart(meta)),
-            lambda: _C.put_together(layout, storage),
+            lambda: _C.unpack_hook(_C.keep_hook(x)),
             lambda: _C.share_version(y, x),
-            lambda: _C.owns_memory(storage),
-            lambda: _C.host_memory(storage),
             lambda: _C.punch_hole(-1, 0, 0),
             lambda: _C.close_file(os.dup(2)),
             lambda: _C.finalizer(int),
             lambda: (_C.lease_block_pool(), _C.block_pool_stats()),
         ]
         failing = [
-            lambda: _C.take_apart(bad),
-            lambda: _C.put_together(bad, storage),
+            lambda: _C.keep_hook(bad),
+            lambda: _C.unpack_hook(bad),
             lambda: _C.share_version(y, bad),
-            lambda: _C.owns_memory(bad),
-            lambda: _C.host_memory(meta),
             lambda: _C.punch_hole(-1, 0, bad),
             lambda: _C.close_file(bad),
             lambda: _C.finalizer(bad),
         ]
-        watched = [x, y, meta, bad, layout, storage, int]
+        watched = [x, y, bad, packed, int]
         assert_calls_leak_nothing(succeeding, 1_000_000, watched)
         assert_calls_leak_nothing(failing, FAILING_CALLS, watched, failing=True)
         assert storage_use_count(x) == 1

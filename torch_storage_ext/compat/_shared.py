@@ -8,13 +8,12 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from torch_storage_ext._torch.autograd import version_of
+from torch_storage_ext import _C
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.offload import ActivationOffloader
-from torch_storage_ext.offload.saved_tensor import KeptTensor, unpack_checked
 
 _Self = TypeVar("_Self", bound="CompatOffloader")
 _EXEMPT_ATTRIBUTE = "_torch_storage_ext_exempt"
@@ -76,17 +75,7 @@ class NoOpManager(saved_tensors_hooks):
     """
 
     def __init__(self) -> None:
-        super().__init__(_keep, _unkeep)
-
-
-@outside_dynamo
-def _keep(tensor: Tensor) -> tuple[KeptTensor, int]:
-    return KeptTensor(tensor), version_of(tensor)
-
-
-@outside_dynamo
-def _unkeep(packed: tuple[KeptTensor, int]) -> Tensor:
-    return unpack_checked(*packed)
+        super().__init__(_C.keep_hook, _C.unpack_hook)
 
 
 def exempt_first(model: object, paths: Iterable[str], *, warn: bool) -> None:

@@ -1,4 +1,4 @@
-"""What an offloader has done so far."""
+"""What an offloader or a budget has done so far. Pickles of the stats name this module."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ class Reason:
     PARAMETER = "parameter"
     IN_USE = "in use"
     NEWEST = "newest"
+    FITS = "fits"
     SMALL = "small"
     PAUSED = "paused"
     UNSUPPORTED = "unsupported"
@@ -20,7 +21,7 @@ class Reason:
 
 @dataclass
 class OffloadStats:
-    """Totals since the offloader was made. Printing them gives a short table.
+    """Totals since the offloader or the budget was made. Printing them gives a short table.
 
     Attributes:
         bytes_offloaded: Sent away from the device that they were computed on.
@@ -28,6 +29,7 @@ class OffloadStats:
         bytes_to_disk: Written to spill files.
         bytes_kept: Saved for backward and not offloaded, by reason.
         stall_seconds: Time that training spent waiting for the disk.
+        bytes_recomputed: Dropped in the forward pass and rebuilt in backward, by a `MemoryBudget`.
     """
 
     bytes_offloaded: int = 0
@@ -35,12 +37,14 @@ class OffloadStats:
     bytes_to_disk: int = 0
     bytes_kept: Counter[str] = field(default_factory=Counter)
     stall_seconds: float = 0.0
+    bytes_recomputed: int = 0
 
     def __str__(self) -> str:
         sizes = {
             "offloaded": self.bytes_offloaded,
             "restored": self.bytes_restored,
             "written to disk": self.bytes_to_disk,
+            **({"recomputed": self.bytes_recomputed} if self.bytes_recomputed else {}),
             **{f"kept: {reason}": n for reason, n in self.bytes_kept.most_common() if n},
         }
         rows = [(name, f"{nbytes / 2**20:,.1f} MiB") for name, nbytes in sizes.items()]

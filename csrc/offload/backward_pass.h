@@ -1,0 +1,21 @@
+// What the engine knows of the backward pass that is running on this thread.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "torch_internals.h"
+
+namespace tse::offload {
+
+// The nodes that the pass will run, each with its place in the order that autograd runs them in.
+// Dead branches and other live graphs are not among them.
+std::map<compat::NodeKey, size_t> backward_order();
+
+// Calls `callback(true)` when the pass has run its last node. An exception from it comes out of
+// `backward()`. If the pass fails, a later `close_failed_passes` calls `callback(false)`.
+void at_end_of_pass(std::function<void(bool)> callback);
+
+void close_failed_passes();
+
+}  // namespace tse::offload

@@ -1,0 +1,367 @@
+#include "engine.h"
+
+#include <torch/csrc/Device.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "arena.h"
+#include "backward_pass.h"
+#include "budget_lane.h"
+
+namespace tse::offload {
+namespace {
+
+constexpr const char* kPackedName = "torch_storage_ext.saved_tensor";
+
+// One `with` block that a thread is inside. It holds nothing of Python's, as the thread may end
+// without leaving it.
+struct OpenBlock {
+  const Engine* engine;
+  bool paused;
+  size_t first_save;
+  std::shared_ptr<void> arena_lease;
+};
+
+thread_local std::vector<OpenBlock> open_blocks;
+
+// Autograd's device threads inherit the hooks of a block that they never entered.
+OpenBlock innermost_block(const Engine* engine) {
+  for (auto block = open_blocks.rbegin(); block != open_blocks.rend(); ++block) {
+    if (block->engine == engine) {
+      return *block;
+    }
+  }
+  return {nullptr, false, 0, nullptr};
+}
+
+OpenBlock close_block(const Engine* engine) {
+  const auto last = std::find_if(open_blocks.rbegin(), open_blocks.rend(), [&](const auto& block) {
+    return block.engine == engine;
+  });
+  TORCH_CHECK(last != open_blocks.rend(), "this thread is not inside the block that it is leaving");
+  OpenBlock closed = std::move(*last);
+  open_blocks.erase(std::next(last).base());
+  return closed;
+}
+
+std::shared_ptr<void> lease_arena() {
+  arena::acquire();
+  return {nullptr, [](void*) { arena::release(); }};
+}
+
+bool is_parameter(py::handle object, const at::Tensor& tensor) {
+  if (!tensor.is_view()) {
+    return !py::type::handle_of(object).is(py::handle(THPVariableClass)) &&
+           py::isinstance(object, ParameterClass);
+  }
+  const at::Tensor base{at::TensorBase(tensor._base())};
+  return base.is_leaf() && py::isinstance(py::cast(base), ParameterClass);
+}
+
+// What a custom backward saves, as reentrant checkpointing does, is needed again at once.
+bool is_inside_custom_backward() {
+  const auto node = torch::autograd::get_current_node();
+  return node && !compat::is_built_in(*node);
+}
+
+// See Note [Handing a storage back].
+bool reader_is_trusted() {
+  const auto node = torch::autograd::get_current_node();
+  return node && compat::is_built_in(*node) && !at::GradMode::is_enabled() &&
+         compat::autograd_is_the_caller();
+}
+
+Window window_from(const py::object& pair) {
+  const auto [nbytes, count] = pair.cast<std::pair<size_t, size_t>>();
+  return {nbytes, count};
+}
+
+}  // namespace
+
+py::object Packed::to_python(std::unique_ptr<Packed> packed) {
+  const py::capsule capsule(packed.get(), kPackedName, [](PyObject* self) {
+    const py::error_scope keeps_the_current_exception;
+    delete &from_python(self);
+  });
+  packed.release();
+  return capsule;
+}
+
+const Packed& Packed::from_python(py::handle object) {
+  TORCH_CHECK_TYPE(PyCapsule_IsValid(object.ptr(), kPackedName), "this is not a saved tensor");
+  return *static_cast<Packed*>(PyCapsule_GetPointer(object.ptr(), kPackedName));
+}
+
+Engine::Engine(py::object setup)
+    : setup_(std::move(setup)),
+      stats_(setup_.attr("stats")),
+      min_bytes_(setup_.attr("min_bytes").cast<size_t>()),
+      is_budget_(!setup_.attr("make_planner").is_none()) {}
+
+void Engine::enter() {
+  const bool serves_cpu =
+      setup_.attr("block_pool").cast<bool>() && !(is_budget_ && has_accelerator_lane());
+  auto lease = serves_cpu ? lease_arena() : nullptr;
+  if (innermost_block(this).engine == nullptr) {
+    close_failed_passes();
+    Contents::collect();
+    for (const auto& lane : live_lanes()) {
+      lane->begin_block();
+    }
+    setup_.attr("begin_block")();
+  }
+  open_blocks.push_back({this, false, saves_, std::move(lease)});
+  if (is_budget_) {
+    start_observing(shared_from_this());
+  }
+}
+
+void Engine::exit() {
+  const OpenBlock block = close_block(this);
+  if (is_budget_) {
+    stop_observing(this);
+  }
+  for (const auto& lane : live_lanes()) {
+    lane->checkpoint(Phase::kBetween, nullptr, saves_ - block.first_save);
+  }
+}
+
+void Engine::pause() {
+  open_blocks.push_back({this, true, saves_, innermost_block(this).arena_lease});
+}
+
+void Engine::resume() {
+  close_block(this);
+}
+
+void Engine::synchronize() {
+  close_failed_passes();
+  for (const auto& lane : live_lanes()) {
+    lane->synchronize();
+  }
+}
+
+std::unique_ptr<Packed> Engine::pack(py::handle object) {
+  const at::Tensor tensor = THPVariable_Unpack(object.ptr());
+  std::unique_ptr<Packed> packed(new Packed{
+      {tensor, save(object, tensor)}, shared_from_this(), innermost_block(this).arena_lease});
+  ++saves_;
+  if (const auto lane = existing_lane(tensor.device())) {
+    const bool is_forward = compat::backward_pass_id() < 0 || !is_inside_custom_backward();
+    lane->checkpoint(is_forward ? Phase::kForward : Phase::kBackward);
+  }
+  return packed;
+}
+
+std::shared_ptr<Contents> Engine::save(py::handle object, const at::Tensor& tensor) {
+  // A parameter would never leave anyway, so skip the bookkeeping. They are a third of all saves.
+  const auto stays = is_parameter(object, tensor)   ? std::optional(Reason::kParameter)
+                     : innermost_block(this).paused ? std::optional(Reason::kPaused)
+                     : is_inside_custom_backward()  ? std::optional(Reason::kNewest)
+                                                    : std::nullopt;
+  if (is_plain_dense(*tensor.unsafeGetTensorImpl())) {
+    return stays == Reason::kParameter ? keep(tensor, *stays) : save_dense(tensor, stays);
+  }
+  if (!stays) {
+    const py::cpp_function save_part([this](py::handle part) {
+      const auto inner = part.cast<at::Tensor>();
+      std::unique_ptr<Packed> packed(
+          new Packed{{inner, save(part, inner)}, shared_from_this(), nullptr});
+      packed->saved.skip_version_check();  // Autograd would check only the wrapper's.
+      const bool may_leave = packed->saved.contents->may_leave();
+      return py::make_tuple(Packed::to_python(std::move(packed)), may_leave);
+    });
+    py::object parts = setup_.attr("save_wrapper")(object, save_part);
+    if (!parts.is_none()) {
+      const bool may_leave = parts.attr("may_leave").cast<bool>();
+      return may_leave ? Contents::of_wrapper(tensor, std::move(parts)) : Contents::kept(tensor);
+    }
+  }
+  stats_.add_kept(
+      stays.value_or(Reason::kUnsupported), setup_.attr("data_bytes")(object).cast<int64_t>());
+  return Contents::kept(tensor);
+}
+
+std::shared_ptr<Contents> Engine::save_dense(
+    const at::Tensor& tensor, std::optional<Reason> stays) {
+  const auto& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const auto [start, stop] = byte_range(*tensor.unsafeGetTensorImpl());
+  if (!stays && (start == stop || storage.nbytes() < min_bytes_)) {
+    stays = Reason::kSmall;
+  }
+  const auto lane = lane_for(storage.device());
+  auto record = stays ? nullptr : Record::holding(storage);
+  if (record && record->has_left) {
+    stays = Reason::kInUse;  // Backward is saving what it has just restored.
+  } else if (!stays && !record && !lane) {
+    stays = storage.device().is_cpu() ? Reason::kNoTier : Reason::kUnsupported;
+  } else if (!stays && !record) {
+    record = Record::make(lane->ledger, storage);
+  }
+  if (!stays) {
+    record->cover(start, stop);
+    if (!record->kept_as) {
+      record->count_as(Reason::kInUse);
+    }
+  }
+  if (lane) {
+    lane->note_save(stays ? nullptr : record.get(), stop - start);
+  }
+  return stays ? keep(tensor, *stays) : Contents::on_record(tensor, std::move(record));
+}
+
+std::shared_ptr<Contents> Engine::keep(const at::Tensor& tensor, Reason reason) {
+  stats_.add_kept(reason, int64_t(tensor.numel() * tensor.itemsize()));
+  return Contents::kept(tensor);
+}
+
+at::Tensor Engine::unpack(const Packed& packed) {
+  const auto prefetcher = packed.engine ? packed.engine->advance_pass(packed.saved) : nullptr;
+  if (prefetcher) {
+    prefetcher->lane->checkpoint(Phase::kBackward, packed.saved.contents->record());
+  }
+  at::Tensor tensor = packed.saved.unpack(reader_is_trusted());
+  if (prefetcher) {
+    prefetcher->lane->note_loaded();
+    prefetcher->prefetch();
+    prefetcher->lane->note_loaded();
+  }
+  return tensor;
+}
+
+std::shared_ptr<Prefetcher> Engine::advance_pass(const SavedTensor& saved) {
+  const int id = compat::backward_pass_id();
+  if (id < 0) {
+    return nullptr;
+  }
+  if (passes_.count(id) == 0) {
+    close_failed_passes();
+    auto pass = std::make_shared<Pass>(Pass{backward_order(), {}});
+    for (const auto& lane : live_lanes()) {
+      pass->prefetchers.push_back(std::make_shared<Prefetcher>(lane, pass->order));
+    }
+    passes_.emplace(id, std::move(pass));
+    at_end_of_pass([engine = weak_from_this(), id](bool succeeded) {
+      if (const auto alive = engine.lock()) {
+        alive->end_pass(id, succeeded);
+      }
+    });
+  }
+  const auto pass = passes_.at(id);
+  for (const auto& prefetcher : pass->prefetchers) {
+    if (prefetcher->lane->ledger->device == saved.device) {
+      const auto found = pass->order.find(saved.node);
+      prefetcher->advance_to(found == pass->order.end() ? 0 : found->second);
+      return prefetcher;
+    }
+  }
+  return nullptr;
+}
+
+void Engine::end_pass(int id, bool succeeded) {
+  const auto entry = passes_.extract(id);
+  if (!entry) {
+    return;
+  }
+  for (const auto& prefetcher : entry.mapped()->prefetchers) {
+    prefetcher->finish();
+  }
+  // A pass inside another, as reentrant checkpointing runs, does not end the step.
+  if (succeeded && passes_.empty()) {
+    for (const auto& lane : live_lanes()) {
+      lane->end_pass();
+    }
+  }
+}
+
+void Engine::on_op(OpCall& call) {
+  if (const auto lane = existing_lane(call.device)) {
+    lane->note_op(call);
+  }
+}
+
+const Engine::Lanes& Engine::lanes() {
+  if (birthplace_.is_inherited()) {  // See Note [Interrupts and forks].
+    birthplace_ = {};
+    std::exchange(passes_, {});
+    std::exchange(lanes_, {});
+    host_ = nullptr;
+  }
+  return lanes_;
+}
+
+std::vector<std::shared_ptr<Lane>> Engine::live_lanes() {
+  std::vector<std::shared_ptr<Lane>> live;
+  for (const auto& [key, lane] : lanes()) {
+    if (lane && existing_lane(lane->ledger->device)) {
+      live.push_back(lane);
+    }
+  }
+  return live;
+}
+
+std::shared_ptr<Lane> Engine::existing_lane(c10::Device device) {
+  const auto found = lanes().find({device.type(), device.index()});
+  // A budget is about the process's memory only if the model is on the CPU.
+  const bool is_exempt = is_budget_ && device.is_cpu() && has_accelerator_lane();
+  return found == lanes_.end() || is_exempt ? nullptr : found->second;
+}
+
+std::shared_ptr<Lane> Engine::lane_for(c10::Device device) {
+  const std::pair key(device.type(), device.index());
+  if (lanes().count(key) == 0) {
+    std::shared_ptr<Lane> lane;
+    if (setup_.attr("serves")(device).cast<bool>()) {
+      auto ledger =
+          std::make_shared<Ledger>(device, stats_, is_budget_ ? Reason::kFits : Reason::kNewest);
+      Gauge gauge(device, setup_.attr("allocator_reader")(device));
+      if (is_budget_) {
+        lane = std::make_shared<BudgetLane>(
+            std::move(ledger),
+            make_tier(device),
+            std::move(gauge),
+            setup_.attr("make_planner")(device),
+            min_bytes_);
+      } else {
+        lane = std::make_shared<OffloadLane>(
+            std::move(ledger),
+            make_tier(device),
+            std::move(gauge),
+            setup_.attr("keep_bytes").cast<size_t>());
+      }
+    }
+    lanes_.emplace(key, std::move(lane));
+  }
+  return existing_lane(device);
+}
+
+std::shared_ptr<Tier> Engine::make_tier(c10::Device device) {
+  if (!setup_.attr("offload").cast<bool>()) {
+    return nullptr;
+  }
+  const Window disk_window = window_from(setup_.attr("disk_window"));
+  if (device.is_cpu()) {
+    return make_disk_tier(setup_.attr("cpu_disk")(), disk_window, stats_);
+  }
+  if (!host_) {
+    auto host = std::make_shared<HostMemory>();
+    host->limit_bytes = setup_.attr("host_limit_bytes")(device).cast<size_t>();
+    host->open_disk = setup_.attr("overflow_disk");
+    host->disk_window = disk_window;
+    host_ = host_ ? host_ : host;
+  }
+  return make_host_tier(
+      device,
+      window_from(setup_.attr("accelerator_window")),
+      setup_.attr("pin_memory").cast<bool>(),
+      setup_.attr("use_streams").cast<bool>(),
+      host_,
+      stats_);
+}
+
+bool Engine::has_accelerator_lane() const {
+  return std::any_of(lanes_.begin(), lanes_.end(), [](const auto& entry) {
+    return entry.second && entry.first.first != c10::kCPU;
+  });
+}
+
+}  // namespace tse::offload

@@ -1,0 +1,80 @@
+// The saved-tensor hooks behind `ActivationOffloader` and `MemoryBudget`.
+#pragma once
+
+#include "prefetcher.h"
+#include "recompute/observer.h"
+#include "saved_tensor.h"
+#include "tiers/host_tier.h"
+
+namespace tse::offload {
+
+class Engine;
+
+// What the pack hook returns. Autograd owns this, and this owns all else.
+struct Packed {
+  static py::object to_python(std::unique_ptr<Packed> packed);
+  static const Packed& from_python(py::handle object);
+
+  SavedTensor saved;
+  std::shared_ptr<Engine> engine;  // Null for a tensor that was kept with no engine's knowledge.
+  std::shared_ptr<void> arena_lease;
+};
+
+// Sorts saved tensors by kind, and tells each device's lane of saves, reads and ops.
+//
+// It has no table of graphs, and keeps none alive. That is why retained graphs, dead branches and
+// several live graphs need no special case. See Note [The GIL is the lock].
+class Engine final : public OpListener, public std::enable_shared_from_this<Engine> {
+ public:
+  // `setup` is an EngineSetup of offload/_setup.py.
+  explicit Engine(py::object setup);
+
+  // These four are about the calling thread.
+  void enter();
+  void exit();
+  void pause();
+  void resume();
+
+  void synchronize();
+
+  std::unique_ptr<Packed> pack(py::handle tensor);
+  static at::Tensor unpack(const Packed& packed);
+
+  std::vector<std::shared_ptr<Lane>> live_lanes();
+
+ private:
+  // A lane is null if its device's activations all stay.
+  using Lanes = std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::shared_ptr<Lane>>;
+  struct Pass {
+    std::map<compat::NodeKey, size_t> order;
+    std::vector<std::shared_ptr<Prefetcher>> prefetchers;
+  };
+
+  void on_op(OpCall& call) override;
+
+  std::shared_ptr<Contents> save(py::handle object, const at::Tensor& tensor);
+  std::shared_ptr<Contents> save_dense(const at::Tensor& tensor, std::optional<Reason> stays);
+  std::shared_ptr<Contents> keep(const at::Tensor& tensor, Reason reason);
+
+  // Null outside a backward pass, and for a device that has no lane.
+  std::shared_ptr<Prefetcher> advance_pass(const SavedTensor& saved);
+  void end_pass(int id, bool succeeded);
+
+  const Lanes& lanes();
+  std::shared_ptr<Lane> existing_lane(c10::Device device);
+  std::shared_ptr<Lane> lane_for(c10::Device device);
+  std::shared_ptr<Tier> make_tier(c10::Device device);
+  bool has_accelerator_lane() const;
+
+  const py::object setup_;
+  const Stats stats_;
+  const size_t min_bytes_;
+  const bool is_budget_;
+  Birthplace birthplace_;
+  Lanes lanes_;
+  std::shared_ptr<HostMemory> host_;
+  std::map<int, std::shared_ptr<Pass>> passes_;
+  size_t saves_ = 0;
+};
+
+}  // namespace tse::offload

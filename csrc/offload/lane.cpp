@@ -1,0 +1,114 @@
+#include "lane.h"
+
+#include "saved_tensor.h"
+
+namespace tse::offload {
+
+void Lane::begin_block() {
+  if (ledger->resident_bytes() + ledger->absent_bytes() == 0) {
+    step_is_open_ = false;  // The last forward pass was dropped with no backward.
+  }
+  if (tier) {
+    tier->begin_block();
+  }
+  ledger->collect();
+  on_block();
+}
+
+void Lane::open_step() {
+  if (!std::exchange(step_is_open_, true)) {
+    meter_.begin_step();
+    on_step_begun();
+  }
+}
+
+void Lane::note_save(Record* record, size_t nbytes) {
+  if (compat::backward_pass_id() < 0) {
+    open_step();
+    meter_.usage.saved_bytes += nbytes;
+  }
+  if (tier && record != nullptr) {
+    tier->note_save();
+  }
+}
+
+void Lane::checkpoint(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
+  Contents::collect(scans);
+  ledger->collect(scans);
+  meter_.arrive(phase, freed_bytes());
+  balance(phase, wanted);
+  meter_.depart(freed_bytes());
+}
+
+void Lane::note_loaded() {
+  meter_.depart(freed_bytes());
+}
+
+void Lane::end_pass() {
+  meter_.end_pass();
+  Contents::collect();
+  ledger->collect();
+  step_is_open_ = false;
+  last_step = meter_.usage;
+  on_step_ended();
+}
+
+void Lane::synchronize() {
+  // A record that was read on its way out is ours alone again only when its copy is finished.
+  outbox_.drain();
+  Contents::collect(SIZE_MAX);
+  ledger->collect(SIZE_MAX);
+  if (step_is_open_ || ledger->bytes(State::kIdle) > 0) {
+    balance(Phase::kForward, nullptr);
+  }
+  outbox_.drain();
+  if (tier) {
+    tier->drain();
+  }
+  meter_.depart(freed_bytes());
+}
+
+void Lane::send_away(Record& record, double due_seconds) {
+  if (record.state != State::kIdle || record.is_claimed) {
+    return;
+  }
+  const Claim claim(record);
+  // Other threads must not wait for this one, as they would if it stayed first among the idle.
+  ledger->set_state(record, State::kExpected);
+  try {
+    if (!record.can_come_back()) {
+      const ProfilerRange range("torch_storage_ext::offload");
+      record.copy = tier->store(record.storage, record.start, record.stop);
+      outbox_.add(record.copy, record.nbytes, due_seconds);
+    }
+  } catch (...) {
+    ledger->set_state(record, State::kIdle);
+    throw;
+  }
+  record.release();
+}
+
+int64_t Lane::freed_bytes() const {
+  return int64_t(ledger->absent_bytes()) - int64_t(outbox_.nbytes()) -
+         int64_t(ledger->stand_in_bytes);
+}
+
+void OffloadLane::on_block() {
+  balance(Phase::kForward, nullptr);  // What the last block left should not add to this one's peak.
+}
+
+void OffloadLane::balance(Phase phase, const std::shared_ptr<Record>& /*wanted*/) {
+  // A backward pass has its prefetches in flight already.
+  const Window window = phase == Phase::kBackward ? Window{tier->window.nbytes, 1} : tier->window;
+  // What does not fit the window at the end of a block is the first that backward will need.
+  const bool wait = phase != Phase::kBetween;
+  while (ledger->bytes(State::kIdle) > keep_bytes_) {
+    const auto oldest = ledger->idle_from();
+    if (oldest->is_claimed || !outbox_.make_room(window, oldest->nbytes, wait)) {
+      return;
+    }
+    send_away(*oldest);
+  }
+}
+
+}  // namespace tse::offload

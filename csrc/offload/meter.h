@@ -1,0 +1,85 @@
+// Measures how much memory one device uses over a training step.
+#pragma once
+
+#include "record.h"
+
+namespace tse::offload {
+
+// `kBetween` runs from the end of a block to the next block or the backward pass.
+enum class Phase { kForward, kBetween, kBackward };
+constexpr size_t kPhases = 3;
+
+// An accelerator's memory is what its allocator has handed out. The CPU's is the process's resident
+// memory, less the free pages that the arena keeps. The user's peak counters are never reset.
+class Gauge {
+ public:
+  struct Reading {
+    size_t bytes;
+    size_t peak_bytes;          // Since the last reading. It may be too high, but never too low.
+    size_t certain_peak_bytes;  // The same, but never too high.
+  };
+
+  // `read_allocator` serves where the allocator's counts cannot be read from C++.
+  Gauge(c10::Device device, py::object read_allocator)
+      : device_(device), read_allocator_(std::move(read_allocator)) {}
+
+  // Forgets the peaks so far.
+  void restart();
+  Reading read();
+
+ private:
+  Reading read_process();
+  Reading read_accelerator();
+
+  const c10::Device device_;
+  const py::object read_allocator_;
+  compat::AllocatorCounts last_counts_{};
+  int64_t outside_arena_bytes_ = 0;
+  double next_look_seconds_ = 0;
+};
+
+// What a step needed. It begins at the first save after a backward pass, and ends with a backward
+// pass. The engine gets to act at checkpoints: at each save and read, and after each observed op.
+struct Usage {
+  size_t base_bytes = 0;  // At the start.
+  size_t peak_bytes = 0;
+  size_t certain_peak_bytes = 0;
+  Phase peak_phase = Phase::kForward;
+  size_t saved_bytes = 0;  // Of each save that is no parameter. It stands for the step's size.
+  // The peak, and the most at any checkpoint of each phase, had nothing left memory.
+  size_t plain_peak_bytes = 0;
+  std::array<size_t, kPhases> plain_level_bytes{};
+  // The largest rise from a checkpoint of each phase until the next checkpoint.
+  std::array<size_t, kPhases> jump_bytes{};
+};
+
+class Meter {
+ public:
+  explicit Meter(Gauge gauge) : gauge_(std::move(gauge)) {}
+
+  void begin_step();
+  // At a checkpoint. `freed_bytes` is how much less is in use than plain autograd would use.
+  void arrive(Phase phase, int64_t freed_bytes);
+  // When the engine has acted, or is about to decide.
+  size_t read();
+  void depart(int64_t freed_bytes);
+  // What follows the last read frees no saved storage, so its rise is no jump to make room for.
+  void end_pass();
+
+  // At the last reading.
+  size_t used_bytes() const {
+    return used_bytes_;
+  }
+
+  Usage usage;
+
+ private:
+  size_t read_interval();
+
+  Gauge gauge_;
+  Phase phase_ = Phase::kForward;
+  size_t used_bytes_ = 0;
+  int64_t freed_bytes_ = 0;
+};
+
+}  // namespace tse::offload

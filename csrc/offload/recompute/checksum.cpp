@@ -1,0 +1,85 @@
+#include "checksum.h"
+
+#include <ATen/ops/cat.h>
+#include <c10/core/StreamGuard.h>
+
+#include "../backward_pass.h"
+#include "../tiers/copy_stream.h"
+
+namespace tse::offload {
+namespace {
+
+struct Comparisons {
+  std::vector<at::Tensor> expected, actual;
+  std::vector<std::string> messages;
+};
+
+// By backward pass, and by the stream that computed the checksums.
+auto& comparisons_put_off() {
+  static auto* all = new std::map<int, std::unordered_map<c10::Stream, Comparisons>>;
+  return *all;
+}
+
+void compare_all(int pass, bool succeeded) {
+  const auto entry = comparisons_put_off().extract(pass);
+  if (!succeeded) {
+    return;
+  }
+  const OwnOps own;
+  for (const auto& [stream, pairs] : entry.mapped()) {
+    const c10::StreamGuard on_stream(stream);
+    if (is_same_checksum(at::cat(pairs.expected), at::cat(pairs.actual))) {
+      continue;
+    }
+    for (size_t i = 0; i < pairs.messages.size(); ++i) {
+      TORCH_CHECK(is_same_checksum(pairs.expected[i], pairs.actual[i]), pairs.messages[i]);
+    }
+  }
+}
+
+}  // namespace
+
+at::Tensor checksum(const c10::Storage& storage, size_t start, size_t stop) {
+  // Words are added up in columns. A prime number of them makes rows that have changed places show.
+  constexpr int64_t kColumns = 61;
+  const auto first_address = uintptr_t(storage.data()) + start;
+  const size_t lowest_bits = first_address | start | stop;
+  const auto word = lowest_bits % 8 == 0   ? at::kLong
+                    : lowest_bits % 4 == 0 ? at::kInt
+                    : lowest_bits % 2 == 0 ? at::kShort
+                                           : at::kByte;
+  const auto offset = int64_t(start / c10::elementSize(word));
+  const auto words = int64_t((stop - start) / c10::elementSize(word));
+  const int64_t rows = words / kColumns, rest = words % kColumns;
+  const OwnOps own;
+  const py::gil_scoped_release no_gil;
+  auto sums = tensor_on(storage, word, {rows, kColumns}, {kColumns, 1}, offset).sum(0, false, word);
+  if (rest > 0) {
+    sums.narrow(0, 0, rest).add_(tensor_on(storage, word, {rest}, {1}, offset + words - rest));
+  }
+  return sums.to(at::kLong);
+}
+
+bool is_same_checksum(const at::Tensor& a, const at::Tensor& b) {
+  const OwnOps own;
+  const py::gil_scoped_release no_gil;
+  return a.equal(b);
+}
+
+void require_same_checksum(at::Tensor expected, at::Tensor actual, std::string message) {
+  const int pass = compat::backward_pass_id();
+  if (actual.is_cpu() || pass < 0) {
+    TORCH_CHECK(is_same_checksum(expected, actual), message);
+    return;
+  }
+  const auto [entry, is_new] = comparisons_put_off().try_emplace(pass);
+  auto& pairs = entry->second[current_stream(actual.device())];
+  pairs.expected.push_back(std::move(expected));
+  pairs.actual.push_back(std::move(actual));
+  pairs.messages.push_back(std::move(message));
+  if (is_new) {
+    at_end_of_pass([pass](bool succeeded) { compare_all(pass, succeeded); });
+  }
+}
+
+}  // namespace tse::offload

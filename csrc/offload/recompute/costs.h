@@ -1,0 +1,59 @@
+// How long ops take on one device, measured on the real work.
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <unordered_map>
+
+#include "observer.h"
+
+namespace tse::offload {
+
+// Calls of one op, with sizes within a factor of two, share a rate: the best that was seen, since
+// whatever disturbs a measurement only makes it longer. An op is timed from the end of the engine's
+// work after the op before it. The CPU's are timed by the clock, and an accelerator's by events,
+// but only in the steps after new kinds of call have turned up.
+class Costs {
+ public:
+  explicit Costs(c10::Device device) : device_(device) {}
+
+  // Takes in the events that have completed.
+  void begin_step();
+  // The next op starts now.
+  void start();
+  // The op has been launched. Returns the best estimate of its time.
+  double stop(const OpCall& call);
+
+ private:
+  struct Work {
+    double bytes = 0, flops = 0;
+    double amount() const {
+      return flops > 0 ? flops : bytes;
+    }
+  };
+  struct Kind {
+    double seconds_per_amount = 0;
+    int samples = 0;
+  };
+  struct Sample {
+    size_t kind;
+    Work work;
+    std::unique_ptr<c10::Event> began, ended;
+  };
+
+  static Work work_of(const OpCall& call);
+  void learn(size_t kind, const Work& work, double seconds);
+  void record(std::unique_ptr<c10::Event>& event) const;
+
+  const c10::Device device_;
+  std::unordered_map<size_t, Kind> kinds_;
+  // For kinds that have not been timed. Until some have, only the ratio of the two means anything.
+  double seconds_per_byte_ = 1e-12, seconds_per_flop_ = 1e-14;
+  double largest_bytes_ = 0, largest_flops_ = 0;
+  double began_seconds_ = 0;
+  std::unique_ptr<c10::Event> began_;
+  std::deque<Sample> samples_;
+  bool is_timing_ = true, wants_timing_ = true, can_time_ = true;
+};
+
+}  // namespace tse::offload

@@ -1,0 +1,169 @@
+#include "observer.h"
+
+#include <torch/csrc/Exceptions.h>
+
+#include "../../python/finalizer.h"
+#include "../saved_tensor.h"
+
+namespace tse::offload {
+namespace {
+
+enum class Inside { kNothing, kOp, kOpaqueCall };
+
+struct ObservedThread {
+  std::vector<std::pair<const OpListener*, std::weak_ptr<OpListener>>> listeners;
+  at::CallbackHandle callback = 0;
+  Inside inside = Inside::kNothing;
+};
+
+// Threads that inherit the callback, such as autograd's, have no listener here.
+thread_local ObservedThread observed;
+
+struct CallContext final : at::ObserverContext {
+  OpCall call;
+  ObservedThread* thread = &observed;
+};
+
+// torch only logs an exception from a callback, so hand it to the Python code that runs next.
+template <typename Body>
+void with_gil_and_errors_deferred(Body body) {
+  const py::gil_scoped_acquire gil;
+  try {
+    body();
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+    python::raise_later();
+  }
+}
+
+// Autocast calls the op again with the arguments that it has cast.
+bool autocast_will_call_again(const OpInfo& op, c10::ArrayRef<c10::IValue> inputs) {
+  const auto enabled =
+      c10::autocast_dispatch_keyset - c10::impl::tls_local_dispatch_key_set().excluded_;
+  bool will = false;
+  if (!enabled.empty()) {
+    for_each_tensor(inputs, [&](const at::Tensor& tensor) {
+      for (const auto key : tensor.key_set() & enabled) {
+        will |= op.handle.hasKernelForDispatchKey(key);
+      }
+    });
+  }
+  return will;
+}
+
+// Whether the op goes straight to one of torch's kernels for dense tensors.
+bool runs_plainly(c10::ArrayRef<c10::IValue> inputs) {
+  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
+  bool plainly = c10::default_included_set.isSupersetOf(included);
+  for_each_tensor(inputs, [&](const at::Tensor& tensor) {
+    plainly &= is_plain_dense(*tensor.unsafeGetTensorImpl());
+  });
+  return plainly;
+}
+
+std::shared_ptr<Value> announce_write(const c10::IValue& argument) {
+  std::shared_ptr<Value> overwritten;
+  for_each_tensor_in(argument, [&](const at::Tensor& tensor) {
+    if (const auto& storage = tensor.unsafeGetTensorImpl()->unsafe_storage()) {
+      overwritten = before_write(storage);
+    }
+  });
+  return overwritten;
+}
+
+std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function) {
+  if (observed.inside == Inside::kOp || observed.listeners.empty() || OwnOps::are_running() ||
+      compat::backward_pass_id() >= 0 || function.isAsync()) {
+    return nullptr;
+  }
+  const OpInfo* op = describe_op(function);
+  const c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
+  if (op && (op->is_view || (op->is_composite && op->written_arguments.empty()))) {
+    return nullptr;
+  }
+  const bool is_outermost = observed.inside == Inside::kNothing && at::GradMode::is_enabled();
+  if (op && is_outermost && autocast_will_call_again(*op, inputs)) {
+    return nullptr;
+  }
+
+  auto context = is_outermost ? std::make_unique<CallContext>() : nullptr;
+  const bool is_opaque = !op || (is_outermost && (op->is_composite || !runs_plainly(inputs)));
+  if (is_opaque || !op->written_arguments.empty()) {
+    with_gil_and_errors_deferred([&] {
+      if (!op) {
+        // A kernel can write with no op and no version bump, so trust nothing that this touches.
+        for_each_tensor(inputs, [](const at::Tensor& tensor) {
+          distrust(tensor.unsafeGetTensorImpl()->unsafe_storage());
+        });
+        return;
+      }
+      for (const size_t index : op->written_arguments) {
+        auto overwritten = announce_write(inputs[index]);
+        if (context && !is_opaque && op->is_in_place) {
+          context->call.overwritten = std::move(overwritten);
+        }
+      }
+    });
+  }
+  if (context) {
+    context->call.op = is_opaque ? nullptr : op;
+    context->call.inputs = inputs.vec();
+    observed.inside = is_opaque ? Inside::kOpaqueCall : Inside::kOp;
+  }
+  return context;
+}
+
+void on_return(const at::RecordFunction& function, at::ObserverContext* untyped) {
+  if (untyped == nullptr) {
+    return;
+  }
+  auto& context = static_cast<CallContext&>(*untyped);
+  if (context.thread != &observed) {
+    return;
+  }
+  observed.inside = Inside::kNothing;
+  with_gil_and_errors_deferred([&] {
+    OpCall call = std::move(context.call);
+    call.name = function.name();
+    call.outputs = function.outputs();
+    std::optional<c10::Device> device;
+    for_each_tensor(
+        call.op ? call.outputs : c10::ArrayRef(call.inputs), [&](const at::Tensor& tensor) {
+          device = device && !device->is_cpu() ? device : tensor.device();
+        });
+    const auto listener =
+        observed.listeners.empty() ? nullptr : observed.listeners.back().second.lock();
+    if (listener && device && std::uncaught_exceptions() == 0) {
+      call.device = *device;
+      listener->on_op(call);
+    }
+  });
+}
+
+}  // namespace
+
+void start_observing(const std::shared_ptr<OpListener>& listener) {
+  if (observed.listeners.empty()) {
+    observed.callback = at::addThreadLocalCallback(
+        at::RecordFunctionCallback(on_call, on_return)
+            .needsInputs(true)
+            .needsOutputs(true)
+            .scopes({at::RecordScope::FUNCTION}));
+  }
+  observed.listeners.emplace_back(listener.get(), listener);
+  begin_tracking();
+}
+
+void stop_observing(const OpListener* listener) {
+  auto& listeners = observed.listeners;
+  const auto last = std::find_if(listeners.rbegin(), listeners.rend(), [&](const auto& entry) {
+    return entry.first == listener;
+  });
+  listeners.erase(std::next(last).base());
+  if (listeners.empty()) {
+    at::removeCallback(observed.callback);
+  }
+  end_tracking();
+}
+
+}  // namespace tse::offload

@@ -1,0 +1,75 @@
+// Watches the ops that a thread runs inside a `MemoryBudget`.
+//
+// It uses the profiler's callbacks. A dispatch mode would cost ten times as much, and would change
+// which code paths torch takes, and with them the bits of some gradients.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "value.h"
+
+namespace tse::offload {
+
+// What is known of an ATen op, whatever its arguments.
+struct OpInfo {
+  c10::OperatorHandle handle;
+  bool is_view = false;
+  bool is_composite = false;  // It only calls other ops, which are observed in its place.
+  bool is_in_place = false;   // It writes to its first argument and to no other.
+  c10::SmallVector<size_t, 1> written_arguments;
+
+  bool is_replayable = false;  // Pure, and gives the same bits each time.
+  // Its library picks an algorithm at run time, so each replay is compared with the original.
+  bool is_uncertain = false;
+  enum class Arithmetic { kNone, kProduct, kConvolution, kAttention } arithmetic{};
+  mutable int times_checked = 0;
+};
+
+// The first call with a name must come from the callback of that op. Null outside ATen.
+const OpInfo* describe_op(const at::RecordFunction& call);
+
+// An outermost call that has just returned.
+struct OpCall {
+  // Null if the call is opaque: a custom Function, a compiled region, an op outside ATen, or an op
+  // that a subclass or a mode has handled in Python.
+  const OpInfo* op = nullptr;
+  const char* name = nullptr;
+  std::vector<c10::IValue> inputs;
+  c10::ArrayRef<c10::IValue> outputs;
+  c10::Device device = c10::kCPU;
+  // For an op that works in place, what its first argument held before, if that was known.
+  std::shared_ptr<Value> overwritten;
+};
+
+class OpListener {
+ public:
+  virtual ~OpListener() = default;
+  // Called with the GIL, for calls that autograd may record.
+  virtual void on_op(OpCall& call) = 0;
+};
+
+// These are about the calling thread, and nest. Only the innermost listener is told.
+void start_observing(const std::shared_ptr<OpListener>& listener);
+void stop_observing(const OpListener* listener);
+
+template <typename Visit>
+void for_each_tensor_in(const c10::IValue& value, Visit visit) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    visit(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    for (const auto& item : value.toListRef()) {
+      if (item.isTensor() && item.toTensor().defined()) {
+        visit(item.toTensor());
+      }
+    }
+  }
+}
+
+template <typename Visit>
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit visit) {
+  for (const auto& value : values) {
+    for_each_tensor_in(value, visit);
+  }
+}
+
+}  // namespace tse::offload

@@ -1,0 +1,218 @@
+#include "recorder.h"
+
+#include "../../storage.h"
+#include "../saved_tensor.h"
+#include "../tiers/copy_stream.h"
+
+namespace tse::offload {
+namespace {
+
+// Bounds the work of a replay, and the recursion when a chain of values is destroyed.
+constexpr int kMaxRecipeDepth = 24;
+
+const c10::Storage& storage_under(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
+// Kernels choose their vector width by alignment, so the copy has the alignment of the original.
+void take_snapshot(Operand& operand, const c10::Storage& storage) {
+  const size_t nbytes = operand.stop - operand.start;
+  const size_t itemsize = c10::elementSize(operand.dtype);
+  const auto* first = static_cast<const char*>(storage.data()) + operand.start;
+  const size_t lead =
+      uintptr_t(first) % (storage.device().is_cpu() ? 64 : 256) / itemsize * itemsize;
+  operand.snapshot = allocate_storage(storage.device(), lead + nbytes);
+  operand.offset = int64_t(lead / itemsize);
+  if (storage.device().is_cpu()) {
+    std::copy_n(first, nbytes, static_cast<char*>(operand.snapshot.mutable_data()) + lead);
+  } else {
+    const OwnOps own;
+    byte_tensor(operand.snapshot, lead, nbytes).copy_(byte_tensor(storage, operand.start, nbytes));
+  }
+}
+
+// Returns false if, with these arguments, the op is not safe to replay after all.
+bool prepare_arguments(const OpInfo& op, std::vector<c10::IValue>& arguments) {
+  const auto& parameters = op.handle.schema().arguments();
+  const auto named = [&](std::string_view name) -> c10::IValue* {
+    const auto found = std::find_if(parameters.begin(), parameters.end(), [&](const auto& each) {
+      return each.name() == name;
+    });
+    return found == parameters.end() ? nullptr : &arguments[found - parameters.begin()];
+  };
+  if (const auto* dropout = named("dropout_p"); dropout && dropout->toDouble() != 0) {
+    return false;
+  }
+  // Batch norm updates its running statistics without saying so, and its result does not need them.
+  if (auto* mean = named("running_mean"); mean && named("training")->toBool()) {
+    *mean = *named("running_var") = c10::IValue();
+  }
+  // Each thread would time the algorithms for itself, and might choose another.
+  return op.arithmetic != OpInfo::Arithmetic::kConvolution ||
+         !at::globalContext().benchmarkCuDNN() || arguments[0].toTensor().is_cpu();
+}
+
+// See Note [What makes a replay safe] for the three kinds of input.
+std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, int& depth) {
+  const OpInfo& op = *call.op;
+  if (!op.is_replayable || current_stream(call.device) != recording.stream ||
+      !prepare_arguments(op, call.inputs)) {
+    return nullptr;
+  }
+  auto recipe = std::make_shared<Recipe>(
+      Recipe{&op, {}, {}, 0, recording.seconds, recording.settings, recording.stream});
+  c10::SmallVector<c10::Storage, 4> storages;
+  bool is_safe = true;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const c10::IValue& input = call.inputs[i];
+    const size_t before = recipe->operands.size();
+    for_each_tensor_in(input, [&](const at::Tensor& tensor) {
+      const auto& impl = *tensor.unsafeGetTensorImpl();
+      if (impl.is_wrapped_number() && input.isTensor()) {
+        return;  // A Python number, which nobody else holds.
+      }
+      const auto& storage = storage_under(tensor);
+      const auto [start, stop] = byte_range(impl);
+      Operand operand{
+          i,
+          tensor.scalar_type(),
+          c10::DimVector(tensor.sizes()),
+          c10::DimVector(tensor.strides()),
+          tensor.storage_offset(),
+          start,
+          stop};
+      const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1);
+      if (op.is_in_place && is_same_storage(storage, storage_under(call.inputs[0].toTensor()))) {
+        operand.value = call.overwritten;
+      } else if (!is_small && (operand.value = tracked_value(storage))) {
+        is_safe &= operand.value->is_intact();
+      } else if (!is_small) {
+        const bool is_activation =
+            (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
+        is_safe &= !is_activation &&
+                   (recording.with_weights || op.arithmetic == OpInfo::Arithmetic::kNone);
+      }
+      is_safe &= !tensor.is_conj() && !tensor.is_neg() && storage.nbytes() >= stop &&
+                 (tensor.device() == call.device || (tensor.is_cpu() && tensor.dim() == 0));
+      depth = std::max(depth, operand.value ? operand.value->depth + 1 : 0);
+      recipe->operands.push_back(std::move(operand));
+      storages.push_back(storage);
+    });
+    const bool is_plain = recipe->operands.size() == before;
+    recipe->arguments.push_back(
+        is_plain           ? input
+        : input.isTensor() ? c10::IValue()
+                           : c10::IValue(c10::List<at::Tensor>()));
+  }
+  if (!is_safe || depth > kMaxRecipeDepth ||
+      NumericSettings::now(call.device).difference(recording.settings)) {
+    return nullptr;
+  }
+  for (size_t i = 0; i < storages.size(); ++i) {
+    Operand& operand = recipe->operands[i];
+    if (operand.value) {
+      continue;
+    }
+    if (operand.stop - operand.start < std::max<size_t>(recording.small_bytes, 1)) {
+      take_snapshot(operand, storages[i]);
+    } else {
+      operand.outside = track_outside(storages[i], operand.start, operand.stop);
+    }
+  }
+  return recipe;
+}
+
+// A cast to a wider type, or a repeat, is best rebuilt from its source, which autograd has not
+// saved and which is about to die. This gives that source a record of its own.
+void hold_smaller_source(Record& record) {
+  const auto& recipe = record.value->recipe;
+  if (!recipe || recipe->operands.size() != 1 || !recipe->operands[0].value) {
+    return;
+  }
+  const Operand& operand = recipe->operands[0];
+  if (2 * operand.value->nbytes > record.nbytes || !operand.value->is_intact()) {
+    return;
+  }
+  const c10::Storage storage(operand.value->storage.lock());
+  if (storage && !(record.stand_in = Record::holding(storage))) {
+    record.stand_in = Record::make(record.ledger, storage);
+    record.stand_in->is_stand_in = true;
+    record.stand_in->cover(operand.start, operand.stop);
+    record.ledger->stand_in_bytes += record.stand_in->nbytes;
+    link_value(*record.stand_in);
+  }
+}
+
+}  // namespace
+
+void record_op(OpCall& call, const Recording& recording) {
+  const OpInfo& op = *call.op;
+  if (!op.written_arguments.empty() && !call.overwritten) {
+    return;  // Whoever spoiled the storage may have kept its address.
+  }
+  struct Result {
+    size_t output;
+    c10::Storage storage;
+    bool fills_its_storage;
+  };
+  c10::SmallVector<Result, 2> results;
+  size_t result_bytes = 0;
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    if (!call.outputs[i].isTensor() || !call.outputs[i].toTensor().defined()) {
+      continue;
+    }
+    const at::Tensor& tensor = call.outputs[i].toTensor();
+    const auto& storage = storage_under(tensor);
+    if (!is_plain_dense(*tensor.unsafeGetTensorImpl()) || tensor.device() != call.device ||
+        storage.nbytes() < std::max<size_t>(recording.small_bytes, 1)) {
+      continue;
+    }
+    bool is_new = !tracked_value(storage) && storage.use_count() == 1;
+    for_each_tensor(call.inputs, [&](const at::Tensor& input) {
+      is_new &= !is_same_storage(storage_under(input), storage);
+    });
+    if (is_new || op.is_in_place) {
+      const bool fills =
+          tensor.is_non_overlapping_and_dense() && tensor.nbytes() == storage.nbytes();
+      results.push_back({i, storage, fills || op.is_in_place});
+      result_bytes += storage.nbytes();
+    }
+  }
+  if (results.empty()) {
+    return;
+  }
+  int depth = 0;
+  const auto recipe = make_recipe(call, recording, depth);
+  if (recipe) {
+    recipe->result_bytes = result_bytes;
+  }
+  for (const Result& result : results) {
+    const auto value = track(result.storage);
+    if (recipe && result.fills_its_storage) {
+      value->recipe = recipe;
+      value->output = result.output;
+      value->depth = depth;
+    }
+    // An op that saves its own result does so before it returns.
+    if (const auto record = Record::holding(result.storage)) {
+      link_value(*record);
+    }
+  }
+}
+
+void link_value(Record& record) {
+  const auto value = tracked_value(record.storage);
+  if (!value || value == record.value) {
+    return;
+  }
+  value->record = record.weak_from_this();
+  value->depth = 0;
+  if (const auto overwritten = std::exchange(record.value, value)) {
+    overwritten->retire();
+  }
+  if (!record.is_stand_in) {
+    hold_smaller_source(record);
+  }
+}
+
+}  // namespace tse::offload

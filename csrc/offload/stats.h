@@ -1,0 +1,71 @@
+// The running totals, which live in the Python object that users read and may reset.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include <array>
+
+namespace tse::offload {
+
+// Why saved bytes stayed. `Reason` in offload/_stats.py has the same names.
+enum class Reason {
+  kParameter,
+  kInUse,
+  kNewest,
+  kFits,
+  kSmall,
+  kPaused,
+  kUnsupported,
+  kNotOwned,
+  kNoTier
+};
+
+enum class Total { kOffloaded, kRestored, kRecomputed };
+
+class Stats {
+ public:
+  explicit Stats(py::object totals) : totals_(std::move(totals)) {}
+
+  static py::handle name_of(Reason reason) {
+    static const auto names = intern(
+        "parameter",
+        "in use",
+        "newest",
+        "fits",
+        "small",
+        "paused",
+        "unsupported",
+        "not owned",
+        "disk not enabled");
+    return names[size_t(reason)];
+  }
+
+  void add(Total total, size_t nbytes) const {
+    static const auto names = intern("bytes_offloaded", "bytes_restored", "bytes_recomputed");
+    const py::handle name = names[size_t(total)];
+    totals_.attr(name) = py::getattr(totals_, name) + py::object(py::int_(nbytes));
+  }
+
+  void add_kept(Reason reason, int64_t nbytes) const {
+    static const auto names = intern("bytes_kept");
+    const py::object kept = totals_.attr(names[0]);
+    const py::handle key = name_of(reason);
+    PyObject* before = PyDict_GetItem(kept.ptr(), key.ptr());
+    nbytes += before == nullptr ? 0 : py::handle(before).cast<int64_t>();
+    if (nbytes != 0) {
+      PyDict_SetItem(kept.ptr(), key.ptr(), py::int_(nbytes).ptr());
+    } else if (before != nullptr) {
+      PyDict_DelItem(kept.ptr(), key.ptr());
+    }
+  }
+
+ private:
+  template <typename... Names>
+  static std::array<py::handle, sizeof...(Names)> intern(Names... names) {
+    return {PyUnicode_InternFromString(names)...};
+  }
+
+  py::object totals_;
+};
+
+}  // namespace tse::offload

@@ -1,0 +1,134 @@
+#include "disk_tier.h"
+
+#include "../../storage.h"
+
+namespace tse::offload {
+namespace {
+
+// The owner and the pieces, as the disk takes them.
+py::tuple to_python(HostBytes bytes) {
+  py::list pieces;
+  for (const auto& [data, nbytes] : bytes.pieces) {
+    pieces.append(py::memoryview::from_memory(data, py::ssize_t(nbytes)));
+  }
+  const py::capsule owner(new std::shared_ptr<void>(std::move(bytes.owner)), [](void* held) {
+    delete static_cast<std::shared_ptr<void>*>(held);
+  });
+  return py::make_tuple(owner, pieces);
+}
+
+HostBytes bytes_of(const c10::Storage& storage, size_t start, size_t stop) {
+  auto* data = reinterpret_cast<char*>(address(storage, Access::kRead));
+  return {std::make_shared<c10::Storage>(storage), {{data + start, stop - start}}};
+}
+
+class DiskCopy final : public Copy {
+ public:
+  DiskCopy(
+      const py::object& disk, const c10::Storage& storage, size_t start, size_t stop, Stats stats)
+      : spill_(disk, bytes_of(storage, start, stop), start, py::none()),
+        start_(start),
+        stop_(stop),
+        stats_(std::move(stats)) {}
+
+  bool is_done() override {
+    return spill_.is_done();
+  }
+
+  void finish() override {
+    spill_.finish();
+  }
+
+  bool prefetch() override {
+    if (arriving_) {
+      return true;
+    }
+    if (const auto source = spill_.unwritten()) {
+      arriving_ = *std::static_pointer_cast<c10::Storage>(source);
+      return true;
+    }
+    auto storage = allocate_storage(c10::kCPU, stop_);
+    reading_ = spill_.start_read(bytes_of(storage, start_, stop_), py::none());
+    arriving_ = std::move(storage);
+    stats_.add(Total::kRestored, stop_ - start_);
+    return true;
+  }
+
+  Arrival fetch() override {
+    prefetch();
+    auto storage = std::exchange(arriving_, {});
+    if (const auto reading = std::exchange(reading_, {})) {
+      spill_.finish_read(reading);
+    }
+    return {std::move(storage), nullptr};
+  }
+
+  void forget() override {
+    const auto storage = std::exchange(arriving_, {});
+    reading_ = {};
+  }
+
+ private:
+  Spill spill_;
+  const size_t start_, stop_;
+  const Stats stats_;
+  c10::Storage arriving_;
+  py::object reading_;  // Fills `arriving_`, unless that is the original.
+};
+
+class DiskTier final : public Tier {
+ public:
+  DiskTier(py::object disk, Window window, Stats stats)
+      : Tier(window), disk_(std::move(disk)), stats_(std::move(stats)) {}
+
+  std::shared_ptr<Copy> store(const c10::Storage& storage, size_t start, size_t stop) override {
+    stats_.add(Total::kOffloaded, stop - start);
+    return std::make_shared<DiskCopy>(disk_, storage, start, stop, stats_);
+  }
+
+  double seconds_per_byte() override {
+    return disk_.attr("seconds_per_byte")().cast<double>();
+  }
+
+ private:
+  const py::object disk_;
+  const Stats stats_;
+};
+
+}  // namespace
+
+Spill::Spill(
+    const py::object& disk, HostBytes source, size_t skew, const py::object& wait_for_device)
+    : source_(source.owner),
+      spill_(disk.attr("write")(to_python(std::move(source)), skew, wait_for_device)) {}
+
+bool Spill::is_done() {
+  return source_.expired() || spill_.attr("is_done")().cast<bool>();
+}
+
+void Spill::finish() {
+  if (!source_.expired()) {
+    spill_.attr("finish")();
+  }
+}
+
+std::shared_ptr<void> Spill::unwritten() {
+  if (is_done()) {
+    finish();  // Reports a write that has failed.
+  }
+  return source_.lock();
+}
+
+py::object Spill::start_read(HostBytes target, const py::object& wait_for_device) {
+  return spill_.attr("start_read")(to_python(std::move(target)), wait_for_device);
+}
+
+void Spill::finish_read(const py::object& job) {
+  spill_.attr("finish_read")(job);
+}
+
+std::shared_ptr<Tier> make_disk_tier(py::object disk, Window window, Stats stats) {
+  return std::make_shared<DiskTier>(std::move(disk), window, std::move(stats));
+}
+
+}  // namespace tse::offload

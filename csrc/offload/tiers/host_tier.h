@@ -1,0 +1,32 @@
+// The tier for an accelerator's activations: host memory, and past a limit the disk.
+#pragma once
+
+#include <map>
+
+#include "disk_tier.h"
+
+namespace tse::offload {
+
+class HostCopy;
+
+// What all of one engine's devices hold on the host. Past the limit, the oldest go on to disk.
+struct HostMemory {
+  size_t limit_bytes;
+  py::object open_disk;  // Returns the disk. It is first called when the limit is reached.
+  Window disk_window;
+  size_t held_bytes = 0;
+  bool has_spilled = false;
+  int64_t admitted = 0;
+  std::map<int64_t, std::weak_ptr<HostCopy>> copies;  // In the order of their admission.
+  Outbox to_disk;
+};
+
+std::shared_ptr<Tier> make_host_tier(
+    c10::Device device,
+    Window window,
+    bool pin_memory,
+    bool use_streams,
+    std::shared_ptr<HostMemory> host,
+    Stats stats);
+
+}  // namespace tse::offload

@@ -1,0 +1,155 @@
+// What the engine asks of a place that holds bytes: the disk, or host memory.
+#pragma once
+
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+
+namespace tse::offload {
+
+// How much may be in flight in one direction.
+struct Window {
+  size_t nbytes;
+  size_t count;
+
+  // Whether that many transfers, of that many bytes in all, fit. A single one always does.
+  bool admits(size_t transfers, size_t total_bytes) const {
+    return transfers <= 1 || (transfers <= count && total_bytes <= nbytes);
+  }
+};
+
+// A transfer that holds on to its source until it is finished.
+class Departure {
+ public:
+  virtual ~Departure() = default;
+  // Whether `finish` would wait for nothing.
+  virtual bool is_done() = 0;
+  // Lets go of the source as soon as that is safe, unless the transfer failed.
+  virtual void finish() = 0;
+};
+
+// A storage that has come back.
+struct Arrival {
+  c10::Storage storage;
+  // Unless it is empty, this must be called before each use, on the stream of that use.
+  std::function<void(const c10::Storage&)> prepare_use;
+};
+
+// A byte range of one storage, held by a tier. Dropping it stops its transfers and frees all that
+// it holds. The bytes come back at their old offset in a new storage, as often as they are asked
+// for. While the original is still on its way out, that is what comes back.
+class Copy : public Departure {
+ public:
+  // Says that `prefetch` will be called soon.
+  virtual void stage() {}
+  // Starts bringing the bytes back, and returns false if that would have had to wait.
+  virtual bool prefetch() = 0;
+  virtual Arrival fetch() = 0;
+  // Drops whatever was prefetched or staged.
+  virtual void forget() = 0;
+};
+
+// Stores the bytes of one device.
+class Tier {
+ public:
+  explicit Tier(Window in_flight) : window(in_flight) {}
+  virtual ~Tier() = default;
+
+  // Starts copying a range of bytes, and keeps the storage alive until that is finished.
+  virtual std::shared_ptr<Copy> store(const c10::Storage& storage, size_t start, size_t stop) = 0;
+  // Called as each tensor is saved, on the stream that it is saved on.
+  virtual void note_save() {}
+  // Called as a forward pass begins, to give back what earlier ones left unused.
+  virtual void begin_block() {}
+  // Returns when what the tier has passed on to another has left it.
+  virtual void drain() {}
+  // The measured time of a transfer one way, or 0 before there has been one.
+  virtual double seconds_per_byte() = 0;
+  // Whether that many more bytes can be stored at full speed.
+  virtual bool has_room(size_t /*nbytes*/) const {
+    return true;
+  }
+  // How far beyond the prefetches `Copy::stage` is to be called, if at all.
+  virtual std::optional<Window> staging_window() const {
+    return std::nullopt;
+  }
+
+  const Window window;
+};
+
+// The departures in flight, oldest first. Waiting for room here is the back-pressure.
+class Outbox {
+ public:
+  struct Entry {
+    std::weak_ptr<Departure> departure;
+    size_t nbytes;
+    double due_seconds;  // When it should be done, for a caller that keeps a clock.
+  };
+
+  void add(const std::shared_ptr<Departure>& departure, size_t nbytes, double due_seconds = 0) {
+    entries_.push_back({departure, nbytes, due_seconds});
+    nbytes_ += nbytes;
+  }
+
+  size_t nbytes() const {
+    return nbytes_;
+  }
+
+  // Null if nothing is in flight.
+  const Entry* oldest() const {
+    return entries_.empty() ? nullptr : &entries_.front();
+  }
+
+  // Returns whether one more departure may start. One that is larger than the whole window may
+  // start alone, for a caller that can wait.
+  bool make_room(Window window, size_t nbytes, bool wait) {
+    if (!wait && nbytes > window.nbytes) {
+      return false;
+    }
+    finish_done();
+    while (!window.admits(entries_.size() + 1, nbytes_ + nbytes)) {
+      if (!wait) {
+        return false;
+      }
+      finish_oldest();
+    }
+    return true;
+  }
+
+  void finish_done() {
+    while (!entries_.empty()) {
+      if (auto departure = entries_.front().departure.lock(); departure && !departure->is_done()) {
+        return;
+      }
+      finish_oldest();
+    }
+  }
+
+  void drain() {
+    while (!entries_.empty()) {
+      finish_oldest();
+    }
+  }
+
+  void finish_oldest() {
+    const auto departure = entries_.empty() ? nullptr : entries_.front().departure.lock();
+    if (departure) {
+      departure->finish();
+    }
+    // Another thread may have taken the entry meanwhile. See Note [The GIL is the lock].
+    if (!entries_.empty() && entries_.front().departure.lock() == departure) {
+      nbytes_ -= entries_.front().nbytes;
+      entries_.pop_front();
+    }
+  }
+
+ private:
+  std::deque<Entry> entries_;
+  size_t nbytes_ = 0;
+};
+
+}  // namespace tse::offload

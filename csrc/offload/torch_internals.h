@@ -1,0 +1,169 @@
+// The engine's version checks and its uses of torch's internals, beside those in torch_compat.h.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <array>
+#include <cstring>
+
+#include "../torch_compat.h"
+
+#if TSE_TORCH_AT_LEAST(2, 9)
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#endif
+
+namespace tse::compat {
+
+// Whether the caller's reference is all that holds a TensorImpl or a StorageImpl. From torch 2.10
+// the Python object has a reference too, and the C++ side has one to that object in return.
+template <typename Impl>
+bool is_only_holder(Impl& impl) {
+  const size_t count = c10::raw::intrusive_ptr::use_count(&impl);
+#if TSE_TORCH_AT_LEAST(2, 10)
+  if (PyObject* object = impl.pyobj_slot()->load_pyobj()) {
+    return count == 2 && Py_REFCNT(object) == 1;
+  }
+#endif
+  return count == 1;
+}
+
+inline bool has_weak_references(const c10::Storage& storage) {
+  // Strong references count as one weak one together, and this call makes another.
+  return storage.getWeakStorageImpl().weak_use_count() > 2;
+}
+
+// An autograd node, by the thread that made it and its number on that thread.
+using NodeKey = std::pair<uint64_t, uint64_t>;
+
+inline NodeKey key_of(const torch::autograd::Node& node) {
+  return {node.thread_id(), node.sequence_nr()};
+}
+
+// A node is made just before it saves its tensors.
+inline NodeKey newest_node() {
+  return {at::RecordFunction::currentThreadId(), at::sequence_number::peek() - 1};
+}
+
+// Whether the node is one that torch generates from its derivative formulas.
+inline bool is_built_in(const torch::autograd::Node& node) {
+  return std::strstr(typeid(node).name(), "generated") != nullptr;
+}
+
+// -1 outside a backward pass.
+inline int backward_pass_id() {
+  return torch::autograd::get_current_graph_task_id();
+}
+
+// Whether autograd itself is the caller, with no hook or custom backward of the user's between. Its
+// device threads have no Python frame, and the thread that called backward has only that call's.
+inline bool autograd_is_the_caller() {
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (frame == nullptr) {
+    return true;
+  }
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  const bool is_engine =
+      PyUnicode_CompareWithASCIIString(code->co_name, "_engine_run_backward") == 0;
+  Py_DECREF(code);
+  return is_engine;
+}
+
+// torch's pinned allocator keeps what is freed. Before torch 2.9 it cannot be asked not to.
+inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {
+#if TSE_TORCH_AT_LEAST(2, 9)
+  if (auto* allocator = at::getHostAllocator(type)) {
+    allocator->empty_cache();
+  }
+#endif
+}
+
+struct AllocatorCounts {
+  int64_t current_bytes;
+  int64_t peak_bytes;   // Since the user last reset it.
+  int64_t total_bytes;  // All allocations added up.
+};
+
+// Nothing before torch 2.9, and for an allocator that keeps no statistics in torch's own form.
+inline std::optional<AllocatorCounts> allocator_counts([[maybe_unused]] c10::Device device) {
+#if TSE_TORCH_AT_LEAST(2, 9)
+  if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()))) {
+    const auto all = allocator->getDeviceStats(device.index()).allocated_bytes[0];
+    return AllocatorCounts{all.current, all.peak, all.allocated};
+  }
+#endif
+  return std::nullopt;
+}
+
+// Note [The write barrier]
+// ~~~~~~~~~~~~~~~~~~~~~~~~
+// From torch 2.13 a storage can carry a callback that runs, and is then removed, the first time
+// that anybody asks for a writable address: a kernel, `data_ptr()`, NumPy or DLPack, on any thread.
+// Ours does nothing. That it is still there proves that nobody has written to the storage.
+#if TSE_TORCH_AT_LEAST(2, 13)
+constexpr bool kHasWriteBarrier = true;
+
+inline void set_write_barrier(c10::StorageImpl& storage) {
+  if (!storage.has_materializer()) {
+    storage.set_materializer([](c10::StorageImpl*) {});
+  }
+}
+
+inline bool write_barrier_stands(c10::StorageImpl& storage) {
+  return storage.has_materializer() && !is_copy_on_write(peek_data_ptr(storage));
+}
+
+inline void clear_write_barrier(c10::StorageImpl& storage) {
+  if (write_barrier_stands(storage)) {
+    storage.clear_materializer();
+  }
+}
+#else
+constexpr bool kHasWriteBarrier = false;
+
+inline void set_write_barrier(c10::StorageImpl&) {}
+
+inline bool write_barrier_stands(c10::StorageImpl&) {
+  return true;
+}
+
+inline void clear_write_barrier(c10::StorageImpl&) {}
+#endif
+
+// The global settings that choose how matrix products and convolutions round, one bit field each.
+inline uint64_t precision_settings() {
+  auto& context = at::globalContext();
+  uint64_t fields = 0;
+  const auto add = [&](auto setting) { fields = fields * 8 + uint64_t(setting); };
+#if TSE_TORCH_AT_LEAST(2, 10)
+  for (const auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
+    for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
+      add(context.float32Precision(backend, op));
+    }
+  }
+#elif TSE_TORCH_AT_LEAST(2, 9)
+  for (const char* backend : {"cuda", "mkldnn"}) {
+    for (const char* op : {"matmul", "conv"}) {
+      const std::string precision = context.float32Precision(backend, op);
+      add(precision == "tf32" ? 1 : precision == "bf16" ? 2 : 0);
+    }
+  }
+#else
+  add(context.float32MatmulPrecision());
+  add(context.allowTF32CuDNN());
+#endif
+#if TSE_TORCH_AT_LEAST(2, 7)
+  add(context.allowFP16AccumulationCuBLAS());
+#endif
+  add(context.allowFP16ReductionCuBLAS());
+  add(context.allowBF16ReductionCuBLAS());
+  add(context.allowFP16ReductionCPU());
+  add(context.blasPreferredBackend());
+  return fields;
+}
+
+}  // namespace tse::compat

@@ -1,0 +1,90 @@
+// The offloading engine, as Python sees it. torch_storage_ext/_C.pyi describes each name.
+#include "../offload/engine.h"
+#include "../offload/tiers/copy_stream.h"
+#include "bindings.h"
+#include "convert.h"
+
+namespace tse::python {
+namespace {
+
+using offload::Engine;
+using offload::Packed;
+
+// The hooks run for every saved tensor, so they are plain C functions rather than pybind11's.
+template <PyObject* (*kBody)(PyObject*, PyObject*)>
+py::object make_hook(const char* name, const py::object& self) {
+  static PyMethodDef definition = {
+      name,
+      [](PyObject* owner, PyObject* argument) -> PyObject* {
+        try {
+          return kBody(owner, argument);
+        } catch (...) {
+          torch::translate_exception_to_python(std::current_exception());
+          return nullptr;
+        }
+      },
+      METH_O,
+      nullptr};
+  return py::reinterpret_steal<py::object>(checked(PyCFunction_New(&definition, self.ptr())));
+}
+
+PyObject* pack_hook(PyObject* engine, PyObject* tensor) {
+  to_tensor(tensor, "tensor");
+  const auto& held = *static_cast<std::shared_ptr<Engine>*>(PyCapsule_GetPointer(engine, nullptr));
+  return Packed::to_python(held->pack(tensor)).release().ptr();
+}
+
+PyObject* keep_hook(PyObject* /*self*/, PyObject* object) {
+  to_tensor(object, "tensor");
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  std::unique_ptr<Packed> packed(
+      new Packed{{tensor, offload::Contents::kept(tensor)}, nullptr, nullptr});
+  return Packed::to_python(std::move(packed)).release().ptr();
+}
+
+PyObject* unpack_hook(PyObject* /*self*/, PyObject* packed) {
+  return THPVariable_Wrap(Engine::unpack(Packed::from_python(packed)));
+}
+
+py::list last_steps(Engine& engine) {
+  using namespace py::literals;
+  py::list steps;
+  for (const auto& lane : engine.live_lanes()) {
+    if (const auto& usage = lane->last_step) {
+      steps.append(
+          py::dict(
+              "device"_a = lane->ledger->device,
+              "base_bytes"_a = usage->base_bytes,
+              "peak_bytes"_a = usage->peak_bytes,
+              "peak_phase"_a = size_t(usage->peak_phase)));
+    }
+  }
+  return steps;
+}
+
+}  // namespace
+
+void add_engine(PyObject* module) {
+  const auto scope = py::reinterpret_borrow<py::module_>(module);
+  py::class_<Engine, std::shared_ptr<Engine>>(scope, "Engine", py::module_local())
+      .def(py::init<py::object>())
+      .def("enter", &Engine::enter)
+      .def("exit", &Engine::exit)
+      .def("pause", &Engine::pause)
+      .def("resume", &Engine::resume)
+      .def("synchronize", &Engine::synchronize)
+      .def("last_steps", &last_steps)
+      .def("pack_hook", [](std::shared_ptr<Engine> engine) {
+        const py::capsule held(new std::shared_ptr<Engine>(std::move(engine)), [](void* pointer) {
+          delete static_cast<std::shared_ptr<Engine>*>(pointer);
+        });
+        return make_hook<pack_hook>("pack", held);
+      });
+  scope.attr("keep_hook") = make_hook<keep_hook>("keep_hook", py::none());
+  scope.attr("unpack_hook") = make_hook<unpack_hook>("unpack_hook", py::none());
+  py::setattr(scope, "leave_out_wait", py::cpp_function([](int wait) {
+                offload::wait_left_out = offload::Wait(wait);
+              }));
+}
+
+}  // namespace tse::python

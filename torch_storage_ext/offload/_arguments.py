@@ -1,0 +1,73 @@
+"""Checks arguments, and reads and writes sizes in bytes."""
+
+import numbers
+import os
+import re
+from fractions import Fraction
+from pathlib import Path
+
+from torch_storage_ext.offload._disk import spill_directory
+
+_UNITS = {
+    "B": 1,
+    **{f"{prefix}B": 1000**power for power, prefix in enumerate("KMGT", 1)},
+    **{f"{prefix}IB": 1024**power for power, prefix in enumerate("KMGT", 1)},
+}
+_LIMIT_FORMS = (
+    'a whole number of bytes, text such as "20GiB" or "1.5 GB" (in B, kB, MB, GB, TB, KiB, MiB, '
+    "GiB or TiB), 0 for the least memory, or None for what the device can give"
+)
+_MAX_BYTES = 2**62
+
+
+def parse_limit(limit: object) -> int | None:
+    if limit is None:
+        return None
+    problem = f"limit must be {_LIMIT_FORMS}, not {limit!r}"
+    if isinstance(limit, str):
+        found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([A-Z]*)\s*", limit.upper())
+        if found is None or (found[2] or "B") not in _UNITS:
+            raise ValueError(problem)
+        nbytes = Fraction(found[1]) * _UNITS[found[2] or "B"]
+        if nbytes.denominator != 1 and not found[2]:
+            raise ValueError(problem)
+        return min(int(nbytes), _MAX_BYTES)
+    try:
+        return whole("limit", limit, 0)
+    except (TypeError, ValueError) as error:
+        raise type(error)(problem) from None
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if abs(nbytes) < 1024:
+            return f"{nbytes:,.0f} {unit}" if unit == "bytes" else f"{nbytes:,.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:,.2f} GiB"
+
+
+def whole(name: str, value: object, minimum: int) -> int:
+    """Takes floats such as 2e9 too, if they are whole."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    number = float(value)
+    if not number.is_integer() or number < minimum:
+        raise ValueError(f"{name} must be a whole number, at least {minimum}, not {value!r}")
+    return min(int(number), _MAX_BYTES)
+
+
+def whole_or_none(name: str, value: object, minimum: int) -> int | None:
+    return None if value is None else whole(name, value, minimum)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def checked_directory(directory: object, *, needed: bool) -> Path | None:
+    """The directory that was asked for, or the default one if that is certain to be needed."""
+    if not isinstance(directory, str | os.PathLike | None):
+        raise TypeError(f"directory must be a path or None, not {directory!r}")
+    return spill_directory(directory) if needed or directory is not None else None

@@ -1,0 +1,83 @@
+"""What `ActivationOffloader` and `MemoryBudget` have in common."""
+
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from torch.autograd.graph import saved_tensors_hooks
+
+from torch_storage_ext import _C
+from torch_storage_ext._torch.dynamo import outside_dynamo
+from torch_storage_ext.offload._disk.spill_file import sweep_files
+from torch_storage_ext.offload._setup import EngineSetup
+
+_Self = TypeVar("_Self", bound="EngineHooks")
+_RUNNING_STATE = ("stats", "_engine", "pack_hook", "unpack_hook")
+
+
+class EngineHooks(saved_tensors_hooks):
+    """Saved-tensor hooks that are served by a native engine of their own.
+
+    A copy or a pickle has the same settings, a new engine and new stats.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
+        self._start()
+
+    def _make_setup(self, **arguments: Any) -> EngineSetup:
+        """Checks the constructor's arguments."""
+        raise NotImplementedError
+
+    def _start(self) -> None:
+        setup = self._make_setup(**self._arguments)
+        self.stats = setup.stats
+        self._engine = _C.Engine(setup)
+        saved_tensors_hooks.__init__(self, self._engine.pack_hook(), _C.unpack_hook)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _RUNNING_STATE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    @outside_dynamo
+    def __enter__(self: _Self) -> _Self:  # type: ignore[override]
+        self._engine.enter()
+        try:
+            super().__enter__()
+        except BaseException:  # torch.func's transforms forbid saved-tensor hooks.
+            self._engine.exit()
+            raise
+        return self
+
+    @outside_dynamo
+    def __exit__(self, *args: object) -> None:
+        super().__exit__(*args)
+        self._engine.exit()
+
+    def paused(self) -> AbstractContextManager[None]:
+        """A block, on this thread, whose saved tensors stay where they are.
+
+        Use it where backward will need the tensors at once, as in the output head and the loss.
+        """
+        return _Pause(self._engine)
+
+    @outside_dynamo
+    def synchronize(self) -> None:
+        """Returns when all that is to leave has left. Never needed for correctness."""
+        self._engine.synchronize()
+        sweep_files()
+
+
+class _Pause:
+    def __init__(self, engine: _C.Engine) -> None:
+        self._engine = engine
+
+    @outside_dynamo
+    def __enter__(self) -> None:
+        self._engine.pause()
+
+    @outside_dynamo
+    def __exit__(self, *args: object) -> None:
+        self._engine.resume()

@@ -1,0 +1,116 @@
+"""What the native engine is made from, and all that it asks of Python."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torch_storage_ext._torch import traceable
+from torch_storage_ext._torch.autograd import data_bytes
+from torch_storage_ext._torch.dynamo import outside_dynamo
+from torch_storage_ext.offload._arguments import format_bytes
+from torch_storage_ext.offload._disk import Disk, spill_directory, start_new_files
+from torch_storage_ext.offload._disk.spill_file import sweep_files
+from torch_storage_ext.offload._machine import allocator_counts, available_host_bytes
+from torch_storage_ext.offload._saved_wrapper import SavedWrapper, SavePart, save_wrapper
+from torch_storage_ext.offload.stats import OffloadStats
+
+_DISK_WINDOW_BYTES = 32 << 20
+_ACCELERATOR_WINDOW_COUNT = 5
+_MAX_WINDOW_COUNT = 32  # Bounds the work of one save or load, however small the storages are.
+_UNBOUNDED_BYTES = 2**62
+
+
+@dataclass
+class EngineSetup:
+    """Checked arguments, under the names that `ActivationOffloader` and `MemoryBudget` document.
+
+    Attributes:
+        directory: None if it has been left until the disk is first needed.
+        serves_cpu: Whether the CPU's activations may leave.
+        make_planner: Gives each device of a `MemoryBudget` its planner. None for an offloader.
+    """
+
+    min_bytes: int
+    host_bytes: int | None
+    directory: Path | None
+    serves_cpu: bool
+    block_pool: bool
+    keep_bytes: int = 0
+    window_bytes: int | None = None
+    window_count: int | None = None
+    pin_memory: bool = True
+    use_streams: bool = True
+    offload: bool = True
+    make_planner: Callable[[torch.device], object] | None = None
+    stats: OffloadStats = field(default_factory=OffloadStats)
+
+    def __post_init__(self) -> None:
+        # What may be in flight each way, in bytes and in storages. An accelerator's activations
+        # range from kilobytes to gigabytes, so no default in bytes would suit it.
+        count = self.window_count or _MAX_WINDOW_COUNT
+        self.disk_window = self.window_bytes or _DISK_WINDOW_BYTES, count
+        self.accelerator_window = (
+            (self.window_bytes, count)
+            if self.window_bytes
+            else (_UNBOUNDED_BYTES, self.window_count or _ACCELERATOR_WINDOW_COUNT)
+        )
+        self._overflow_disk: Disk | None = None
+        self._overflow_warning: str | None = None
+
+    def begin_block(self) -> None:
+        start_new_files()
+        sweep_files()
+
+    @outside_dynamo
+    def serves(self, device: torch.device) -> bool:
+        if device.type == "cpu":
+            return self.serves_cpu
+        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        return bool(accelerator and device.type == accelerator.type)
+
+    @outside_dynamo
+    def allocator_reader(self, device: torch.device) -> Callable[[], tuple[int, int, int]]:
+        return functools.partial(outside_dynamo(allocator_counts), device)
+
+    @outside_dynamo
+    def cpu_disk(self) -> Disk:
+        return Disk(self.directory or spill_directory(None), self.stats, holds_originals=True)
+
+    @outside_dynamo
+    def host_limit_bytes(self, device: torch.device) -> int:
+        if self.host_bytes is not None:
+            return self.host_bytes
+        if device.type == "mps":  # It shares the host's memory, so only the disk frees any.
+            return 0
+        # Pinned memory cannot be swapped or reclaimed, and each rank on the machine pins its own.
+        limit = available_host_bytes() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._overflow_warning = (
+            f"offloaded activations have reached {format_bytes(limit)}, which is this process's "
+            "share of half of the host's free memory. The rest go on to the disk, which is much "
+            "slower. Pass host_bytes= to set that limit yourself."
+        )
+        return limit
+
+    @outside_dynamo
+    def overflow_disk(self) -> Disk:
+        """Where an accelerator's activations go when the host holds as many as it may."""
+        if self._overflow_disk is None:
+            directory = self.directory or spill_directory(None)
+            self._overflow_disk = Disk(directory, self.stats, holds_originals=False)
+            if self._overflow_warning is not None:
+                warnings.warn(self._overflow_warning, RuntimeWarning, stacklevel=1)
+        return self._overflow_disk
+
+    @outside_dynamo
+    def save_wrapper(self, tensor: Tensor, save_part: SavePart) -> SavedWrapper | None:
+        return save_wrapper(tensor, save_part)
+
+    @outside_dynamo
+    def data_bytes(self, tensor: Tensor) -> int:
+        return sum(map(data_bytes, traceable.leaves(tensor)))
