@@ -182,6 +182,31 @@ def test_a_write_through_an_overridden_slice_cannot_change_a_scale_that_others_u
     assert w.tolist() == [*matrix().tolist()[:2], [100] * 4]
 
 
+def test_a_write_through_an_overridden_view_that_copied_the_codes_is_refused():
+    class Repacking(Rows):
+        pass
+
+    @Repacking.implements(aten.slice.Tensor)
+    def _(func, w, *args):
+        return Repacking(func(w.codes, *args).clone(), func(w.scales, *args), dtype=w.dtype)
+
+    w = Repacking.of(matrix())
+    with pytest.raises(NotImplementedError, match="the base would not see the write"):
+        w[1:].data.fill_(100)
+    assert w.tolist() == matrix().tolist()
+    assert w[1:].clone().fill_(100).tolist() == [[100] * 4] * 2
+
+
+def test_a_write_to_an_overrides_result_leaves_the_argument_whose_codes_it_reused():
+    class Negating(Rows):
+        pass
+
+    Negating.implements(aten.neg)(lambda func, w: Negating(w.codes, -w.scales, dtype=w.dtype))
+    w = Negating.of(matrix())
+    assert (-w).add_(1).tolist() == (1 - matrix()).tolist()
+    assert w.tolist() == matrix().tolist()
+
+
 def test_codes_of_another_dtype_are_never_copied_as_they_are():
     codes = torch.full((1, 2), 200, dtype=torch.uint8)
     with pytest.raises(NotImplementedError, match=r"its codes is torch.uint8 .* not torch.int8"):
@@ -231,6 +256,7 @@ def test_decode_is_not_subject_to_autocast():
         lambda w: w.view_as(w),
         lambda w: w.t().t(),
         lambda w: torch.empty_like(w).copy_(w),
+        lambda w: torch.empty_like(w, memory_format=torch.preserve_format).copy_(w),
         lambda w: torch.empty_like(w.to("meta"), device="cpu", dtype=torch.half).copy_(w),
         lambda w: type(w)(w, requires_grad=False),
     ],

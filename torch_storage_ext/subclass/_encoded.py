@@ -151,7 +151,8 @@ def _copy_to(
 
 
 def _empty_like(func: Any, wrapper: Any, **options: Any) -> Any:
-    if not undeclared.is_called_from_python(options) or "memory_format" in options:
+    has_own_format = options.get("memory_format") not in (None, torch.preserve_format)
+    if has_own_format or not undeclared.is_called_from_python(options):
         return NotImplemented  # The caller wants scratch space, as dropout does for its mask.
     allocate = partial(torch.empty_like, pin_memory=options.pop("pin_memory"))
     return _convert(allocate, wrapper, **options)

@@ -23,6 +23,7 @@ from torch_storage_ext.subclass._form import (
     is_encoded,
     same_size,
 )
+from torch_storage_ext.subclass._sharing import has_values, why_unsafe_to_change
 
 aten = torch.ops.aten
 # These ignore the old values, which may be the garbage that `empty_like` left, and not decode.
@@ -114,16 +115,10 @@ def _check_apart(func: Any, whole: Tensor, others: list[Tensor]) -> None:
 
 def _holds_already(target: Tensor, source: Tensor) -> bool:
     """Whether `target.copy_(source)` would change no value."""
-    if not (_has_values(target) and _has_values(source)):
+    if not (has_values(target) and has_values(source)):
         return False
     values = decoded(target)
     return torch.allclose(torch.empty_like(values).copy_(source), values, 0, 0, equal_nan=True)
-
-
-def _has_values(tensor: Tensor) -> bool:
-    """False for meta tensors, and for those that a compiler traces."""
-    leaves = traceable.leaves(tensor)
-    return all(type(t) in (Tensor, torch.nn.Parameter) and not t.is_meta for t in leaves)
 
 
 def _refusal(func: Any, target: Tensor, args: Any) -> NotImplementedError:
@@ -196,18 +191,15 @@ def _check_storable(target: Any, encoding: Any) -> None:
             f"tensors, but {difference}. Nothing was written. Keep whatever depends on the values "
             "in an inner tensor."
         )
-    # An override can make a slice whose scale also serves the elements outside the slice. Such an
-    # inner tensor fills more of its storage than the slice does of its own.
-    own_bytes, all_bytes = target.numel() * target.element_size(), target.untyped_storage().nbytes()
-    if not (_has_values(target) and _has_values(encoding)) or own_bytes >= all_bytes:
+    if not (has_values(target) and has_values(encoding)):
         return
     for part, old in form_of(target).inner_tensors(target).items():
-        is_shared = old.nbytes * all_bytes > own_bytes * old.untyped_storage().nbytes()
-        if is_shared and not _equal(old, getattr(encoding, part)):
+        cause = why_unsafe_to_change(target, old)
+        if cause and not _equal(old, getattr(encoding, part)):
             raise NotImplementedError(
-                f"this write to a slice of a {name} would change its {part}, which the rest of the "
-                "tensor uses too. Nothing was written. Write to the whole tensor, or let the "
-                "override that made the slice return NotImplemented for such slices."
+                f"this write to a view of a {name} would change its {part}, which {cause}. Nothing "
+                "was written. Write to the whole tensor, or let the override that made the view "
+                "return NotImplemented for such views."
             )
 
 

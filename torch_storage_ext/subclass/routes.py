@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch_storage_ext._torch import schemas
-from torch_storage_ext.subclass import _encoded, _transparent
+from torch_storage_ext.subclass import _encoded, _sharing, _transparent
 from torch_storage_ext.subclass._form import Form, Override, Route
 from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
 
@@ -26,8 +26,18 @@ def choose(form: Form, func: Any, view_form: Form) -> Route:
     for table in overrides:
         for op in (func.overloadpacket, func):
             if op in table:
-                route = partial(_run_override, table[op], route, func)
+                route = partial(_run_override, _watched(form, func, table[op]), route, func)
     return route
+
+
+def _watched(form: Form, func: Any, override: Override) -> Override:
+    """`override`, kept from making an encoded tensor that a later write would corrupt."""
+    plan = schemas.plan(func)
+    if form.is_transparent or plan.may_copy or any(link.writes for link in plan.links):
+        return override
+    if plan.links:
+        return _sharing.noting_copies(override)
+    return _sharing.unsharing(override) if form.can_encode else override
 
 
 def _decompose(func: Any, args: Any, kwargs: Any) -> Any:
