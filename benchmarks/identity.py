@@ -24,8 +24,9 @@ def columns_and_a_row(count):
 
 
 def a_matrix_and_its_tiles(count):
-    matrix = torch.empty(count // 50, 200)
-    return [matrix, *(tile for band in matrix.split(2) for tile in band.split(2, dim=1))]
+    # The tiles are parts of columns, because safetensors raises for wider ones.
+    matrix = torch.empty(count // 25, 100)
+    return [matrix, *(tile for band in matrix.split(4) for tile in band.unbind(1))]
 
 
 WORKLOADS = {

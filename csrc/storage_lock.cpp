@@ -1,33 +1,32 @@
 #include "storage_lock.h"
 
-#include <c10/macros/Macros.h>
 #include <pthread.h>
 #include <pybind11/pybind11.h>
 
 #include <optional>
 
 namespace tse {
-namespace {
 
-std::recursive_mutex& storage_op_mutex() {
-  static std::recursive_mutex* mutex = [] {
-    // A forked child gets a new mutex, because the thread that held the old one is not there.
-    pthread_atfork(nullptr, nullptr, [] { mutex = new std::recursive_mutex; });
-    return new std::recursive_mutex;
-  }();
-  return *mutex;
-}
+std::atomic<std::thread::id> StorageLock::holder_ = [] {
+  // The thread that held the lock is not there in a forked child.
+  pthread_atfork(nullptr, nullptr, [] { holder_ = std::thread::id(); });
+  return std::thread::id();
+}();
 
-}  // namespace
-
-StorageLock::StorageLock() : lock_(storage_op_mutex(), std::try_to_lock) {
-  if (C10_UNLIKELY(!lock_.owns_lock())) {
+bool StorageLock::wait_unless_held_by_this_thread() {
+  if (holder_ == std::this_thread::get_id()) {
+    return false;
+  }
+  const bool has_gil = PyGILState_Check();
+  do {
+    // The GIL is taken back before each try, so that the holder never has to wait for it here.
     std::optional<pybind11::gil_scoped_release> without_gil;
-    if (PyGILState_Check()) {
+    if (has_gil) {
       without_gil.emplace();
     }
-    lock_.lock();
-  }
+    std::this_thread::yield();
+  } while (!try_lock());
+  return true;
 }
 
 }  // namespace tse

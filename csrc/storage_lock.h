@@ -1,6 +1,9 @@
 #pragma once
 
-#include <mutex>
+#include <c10/macros/Macros.h>
+
+#include <atomic>
+#include <thread>
 
 namespace tse {
 
@@ -12,12 +15,33 @@ namespace tse {
 //
 // The lock's holder may need Python, to ask a subclass for its sizes or to free a storage's Python
 // object. A thread therefore never waits for the lock with the GIL held, and may lock it twice.
+//
+// It is a spin lock because calls are short and rarely meet. With a std::recursive_mutex,
+// storage_use_count missed its target in benchmarks/storage_ops.py.
 class StorageLock {
  public:
-  StorageLock();
+  StorageLock() : is_outermost_(try_lock() || wait_unless_held_by_this_thread()) {}
+  StorageLock(const StorageLock&) = delete;
+  StorageLock& operator=(const StorageLock&) = delete;
+
+  ~StorageLock() {
+    if (C10_LIKELY(is_outermost_)) {
+      holder_.store(std::thread::id(), std::memory_order_release);
+    }
+  }
 
  private:
-  std::unique_lock<std::recursive_mutex> lock_;
+  static bool try_lock() {
+    std::thread::id nobody;
+    return holder_.compare_exchange_strong(
+        nobody, std::this_thread::get_id(), std::memory_order_acquire);
+  }
+
+  // Returns whether it took the lock.
+  static bool wait_unless_held_by_this_thread();
+
+  static std::atomic<std::thread::id> holder_;
+  const bool is_outermost_;
 };
 
 }  // namespace tse
