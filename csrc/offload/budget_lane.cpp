@@ -84,7 +84,7 @@ void BudgetLane::on_step_ended() {
       "cheap_bytes"_a = tally_.cheap_bytes,
       "longest_chain_bytes"_a = tally_.longest_chain_bytes,
       "hidden_bytes"_a =
-          link_seconds_per_byte_ > 0 ? size_t(compute_seconds_ / link_seconds_per_byte_) : 0);
+          link_seconds_per_byte_ > 0 ? size_t(tally_.op_seconds / link_seconds_per_byte_) : 0);
 }
 
 void BudgetLane::note_save(Record* record, size_t nbytes) {
@@ -112,6 +112,7 @@ void BudgetLane::note_op(OpCall& call) {
   open_step();
   const double seconds = costs_.stop(call);
   compute_seconds_ += seconds;
+  tally_.op_seconds += seconds;
   longest_op_seconds_ = std::max(0.99 * longest_op_seconds_, seconds);
   if (call.op && recomputes_ && !plan_.fits && has_one_stream_) {
     size_t result_bytes = 1;

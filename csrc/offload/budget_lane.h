@@ -52,6 +52,7 @@ class BudgetLane final : public Lane {
     size_t largest_bytes = 0;
     size_t largest_away_bytes = 0;
     size_t longest_chain_bytes = 0;
+    double op_seconds = 0;
   };
   struct Candidate {
     std::shared_ptr<Record> record;

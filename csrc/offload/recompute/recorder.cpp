@@ -14,6 +14,19 @@ const c10::Storage& storage_under(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
+bool is_activation(const at::Tensor& tensor) {
+  return (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
+}
+
+// A table or a mask that every layer reads stays shared until the pass ends, and nothing that rests
+// on its record could be dropped before that. So it counts as an input from outside, like a weight.
+std::shared_ptr<Value> value_read(const at::Tensor& tensor) {
+  constexpr int kReadsOfATable = 4;
+  const auto value = tracked_value(storage_under(tensor));
+  const bool is_table = value && !is_activation(tensor) && ++value->reads > kReadsOfATable;
+  return is_table && value->is_intact() ? nullptr : value;
+}
+
 // Kernels choose their vector width by alignment, so the copy has the alignment of the original.
 void take_snapshot(Operand& operand, const c10::Storage& storage) {
   const size_t nbytes = operand.stop - operand.start;
@@ -84,12 +97,10 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
       const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1);
       if (op.is_in_place && is_same_storage(storage, storage_under(call.inputs[0].toTensor()))) {
         operand.value = call.overwritten;
-      } else if (!is_small && (operand.value = tracked_value(storage))) {
+      } else if (!is_small && (operand.value = value_read(tensor))) {
         is_safe &= operand.value->is_intact();
       } else if (!is_small) {
-        const bool is_activation =
-            (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
-        is_safe &= !is_activation &&
+        is_safe &= !is_activation(tensor) &&
                    (recording.with_weights || op.arithmetic == OpInfo::Arithmetic::kNone);
       }
       is_safe &= !tensor.is_conj() && !tensor.is_neg() && storage.nbytes() >= stop &&
@@ -167,7 +178,8 @@ void record_op(OpCall& call, const Recording& recording) {
         storage.nbytes() < std::max<size_t>(recording.small_bytes, 1)) {
       continue;
     }
-    bool is_new = !tracked_value(storage) && storage.use_count() == 1;
+    const size_t holders = Record::holding(storage) ? 2 : 1;  // The op may have saved its result.
+    bool is_new = !tracked_value(storage) && storage.use_count() == holders;
     for_each_tensor(call.inputs, [&](const at::Tensor& input) {
       is_new &= !is_same_storage(storage_under(input), storage);
     });

@@ -97,6 +97,7 @@ struct Value {
   size_t output = 0;  // Which of the recipe's results it is.
   int depth = 0;      // The longest run of recipes from here to values that have records.
   std::weak_ptr<Record> record{};
+  int reads = 0;
   bool is_sealed = false;
   bool is_spoiled = false;
 };
