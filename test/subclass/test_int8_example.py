@@ -1,7 +1,9 @@
 """examples/int8_weight.py."""
 
+import contextlib
 import copy
 import re
+import weakref
 
 import pytest
 import torch
@@ -135,3 +137,36 @@ def test_accelerate_offloads_it_to_the_cpu(models):
         assert torch.equal(quantized(TOKENS).logits, expected)
         assert layer.weight.codes.is_meta
     assert kinds == [example.Int8Weight] * 2
+
+
+def lora_gradients(model, context):
+    model.zero_grad()
+    with context:
+        loss = model(TOKENS, labels=TOKENS).loss
+    loss.backward()
+    return [p.grad for p in model.parameters() if p.requires_grad]
+
+
+@pytest.mark.parametrize("limit", [0, "1TiB"])
+def test_a_memory_budget_neither_keeps_nor_offloads_a_decoded_weight(
+    models, limit, tmp_path, monkeypatch
+):
+    quantized, plain = map(with_lora, models)
+    expected = lora_gradients(quantized, contextlib.nullcontext())
+    decode, decoded = example.Int8Weight.decode, []
+
+    def decode_alone(weight):
+        assert all(storage() is None for storage in decoded), "an earlier one is still kept"
+        values = decode(weight)
+        decoded.append(weakref.ref(values.untyped_storage()))
+        return values
+
+    monkeypatch.setattr(example.Int8Weight, "decode", decode_alone)
+    ours, theirs = (tse.MemoryBudget(limit, min_bytes=0, directory=tmp_path) for _ in range(2))
+    for _ in range(2):  # The first step runs in the least memory, whatever the limit is.
+        torch.testing.assert_close(lora_gradients(quantized, ours), expected, rtol=0, atol=0)
+        lora_gradients(plain, theirs)
+    assert len(decoded) > 16
+    # The plain model's weights are parameters, so all that leaves it is its activations.
+    left, activations = (b.stats.bytes_offloaded + b.stats.bytes_recomputed for b in (ours, theirs))
+    assert 0 < left <= activations
