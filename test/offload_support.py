@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import torch_storage_ext as tse
+from torch_storage_ext import _C
 
 MIB = 2**20
 
@@ -64,6 +65,11 @@ def chain(x, length):
 
 def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
+
+
+def bytes_in_use(device):
+    """What the device's allocator has handed out. On the CPU, that is the block pool's share."""
+    return _C.block_pool_stats()[1] if device == "cpu" else torch.accelerator.memory_allocated()
 
 
 def spill_files(directory, pid="self"):

@@ -57,12 +57,19 @@ std::map<compat::NodeKey, size_t> backward_order() {
   // This is empty unless only some gradients were asked for.
   const auto& selection = *torch::autograd::get_current_graph_task_exec_info();
   std::map<compat::NodeKey, size_t> order;
+  size_t place = 0;
+  uint64_t last_number = UINT64_MAX;
   while (!ready.empty()) {
     const Node* node = ready.top().second;
     ready.pop();
     const auto selected = selection.find(const_cast<Node*>(node));
     if (selection.empty() || (selected != selection.end() && selected->second.needed_)) {
-      order.emplace(compat::key_of(*node), order.size());
+      // Threads number their nodes apart. Autograd runs equal numbers in any order, so they share
+      // a place. A node that accumulates a gradient has no number of its own.
+      if (node->sequence_nr() != UINT64_MAX) {
+        place += std::exchange(last_number, node->sequence_nr()) != node->sequence_nr();
+      }
+      order.emplace(compat::key_of(*node), place);
     }
     for_each_next(node, [&](const Node* next, int& count) {
       if (--count == 0) {

@@ -1,7 +1,5 @@
 #include "saved_tensor.h"
 
-#include <torch/csrc/autograd/python_cpp_function.h>
-
 #include <unordered_map>
 
 #include "../storage.h"
@@ -36,16 +34,9 @@ bool is_result(const at::Tensor& tensor) {
   if (!maker) {
     return false;
   }
-  if (compat::key_of(*maker) == compat::newest_node()) {
-    return true;
-  }
-  if (compat::is_built_in(*maker)) {
-    return false;
-  }
-  // A custom Function's forward may have made newer nodes. It has `to_save` until it has saved.
-  const auto function =
-      py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(maker));
-  return !py::getattr(function, "to_save", py::none()).is_none();
+  // A custom Function's forward may have made nodes that are newer than its own.
+  return compat::key_of(*maker) == compat::newest_node() ||
+         (!compat::is_built_in(*maker) && compat::function_is_saving(maker));
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_function.h>
 
 #include <array>
 #include <cstring>
@@ -52,6 +54,19 @@ inline NodeKey newest_node() {
 // Whether the node is one that torch generates from its derivative formulas.
 inline bool is_built_in(const torch::autograd::Node& node) {
   return std::strstr(typeid(node).name(), "generated") != nullptr;
+}
+
+// Whether the node is a Python Function's that is saving its tensors right now. torch reserves room
+// for exactly those, and then adds them one by one.
+template <typename NodePointer>
+bool function_is_saving(const NodePointer& node) {
+  const auto object = py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
+  if (!object || !THPFunction_Check(object.ptr())) {
+    return false;
+  }
+  const auto& function = *reinterpret_cast<THPFunction*>(object.ptr());
+  return !function.has_freed_buffers &&
+         function.saved_variables.size() < function.saved_variables.capacity();
 }
 
 // -1 outside a backward pass.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from offload_support import (
 from sim_device.transformer import Transformer, random_tokens
 from torch_storage_ext import _C
 from torch_storage_ext.compat.torchtune import OffloadActivations
+from torch_storage_ext.offload import _setup
 from torch_storage_ext.offload._disk import spill_file
 
 SIZE = 1 << 16
@@ -287,3 +289,60 @@ def test_device_without_streams_gets_plain_copies():
     offloader.synchronize()
     assert offloader.stats.bytes_offloaded == 4 * UNIT
     assert torch.equal(*(torch.autograd.grad(y, x)[0].cpu() for y in (loss, chain(x, 4))))
+
+
+@pytest.mark.sim
+def test_pinned_memory_of_one_long_batch_is_given_back():
+    offloader, pinned = tse.ActivationOffloader(), []
+    for size in [16 * SIZE] + [SIZE] * 20:
+        round_trip(offloader, lambda n=size: [torch.ones(n, device="sim") for _ in range(4)], "sim")
+        pinned.append(sim_device.counters().pinned_bytes)
+    assert pinned[1] >= 64 * UNIT
+    assert pinned[-1] <= 1.25 * 4 * UNIT
+
+
+@pytest.mark.sim
+def test_storages_of_odd_sizes_go_on_to_disk_with_no_bounce_buffer(tmp_path, monkeypatch):
+    bounced, bounce_blocks = [], spill_file._bounce_blocks
+    monkeypatch.setattr(
+        spill_file, "_bounce_blocks", lambda a, b: bounced.append(b - a) or bounce_blocks(a, b)
+    )
+    sizes = [SIZE + 17 * i for i in range(1, 13)]
+    offloader = offloader_for("sim", tmp_path, host_bytes=0)
+    restored = round_trip(offloader, lambda: [torch.arange(n).to("sim") for n in sizes], "sim")
+    assert all(torch.equal(got.cpu(), torch.arange(len(got))) for got in restored)
+    assert offloader.stats.bytes_to_disk == 8 * sum(sizes)
+    assert sum(bounced) <= 2 * 4096 * len(sizes)  # The last page of each, both ways.
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("make", [tse.ActivationOffloader, functools.partial(tse.MemoryBudget, 0)])
+def test_rank_on_another_device_touches_only_that_device(make, tmp_path):
+    with torch.accelerator.device_index(1):
+        sim_device.reset_counters()
+        offloader = make(host_bytes=0, directory=tmp_path)
+        train(offloader, "sim:1")
+        assert offloader.stats.bytes_to_disk > 0
+        del offloader
+        assert sim_device.touched_devices() == {1}
+
+
+def test_past_half_of_the_hosts_memory_the_rest_goes_to_disk_with_a_warning(
+    accelerator, monkeypatch
+):
+    monkeypatch.setattr(_setup, "available_host_bytes", lambda: 16 * UNIT)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    offloader = tse.ActivationOffloader()
+    with pytest.warns(RuntimeWarning, match="reached 1.0 MiB.*host_bytes=") as caught:
+        assert_same_as_plain(lambda context: train(context, accelerator), offloader)
+    assert len(caught) == 1
+    assert offloader.stats.bytes_to_disk >= offloader.stats.bytes_offloaded - 2 * 4 * UNIT > 0
+
+
+def test_device_that_shares_the_hosts_memory_offloads_to_disk():
+    setup = _setup.EngineSetup(0, None, None, serves_cpu=False, block_pool=False)
+    assert (
+        setup.host_limit_bytes(torch.device("mps"))
+        == 0
+        < setup.host_limit_bytes(torch.device("cuda"))
+    )

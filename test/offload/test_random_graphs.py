@@ -1,4 +1,4 @@
-"""Random graphs of views, in-place ops and backward orders, against plain autograd."""
+"""Random graphs of views, side branches, seen and unseen writes, against plain autograd."""
 
 import random
 
@@ -8,6 +8,43 @@ import torch
 from offload_support import Plain, assert_identical, leaf, offloader_for
 
 SIZE = 24
+
+
+class Scribbles(torch.autograd.Function):
+    """Its backward reads what it saved any number of times, and writes to it unseen."""
+
+    @staticmethod
+    def forward(ctx, a, b, reads):
+        ctx.save_for_backward(b)
+        ctx.reads = reads
+        return a.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        for _ in range(ctx.reads):
+            ctx.saved_tensors[0].data[0, 0] += 0.5
+            grad = grad * ctx.saved_tensors[0].tanh()
+        return grad, None, None
+
+
+class Frees(torch.autograd.Function):
+    """Its backward frees the storage that it saved. A later pass finds it empty, and fills it."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(b.contiguous().cos())
+        return a.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (saved,) = ctx.saved_tensors
+        if saved.untyped_storage().nbytes() == 0:
+            saved.untyped_storage().resize_(saved.nbytes)
+            saved.data.fill_(0.5)
+        grad = grad * saved
+        saved.untyped_storage().resize_(0)
+        return grad, None
+
 
 # Each takes two SIZE x SIZE tensors and gives one.
 OPS = [
@@ -25,6 +62,14 @@ OPS = [
     lambda a, b: (a + 1).relu_(),
     lambda a, b: (a + 1).mul_(b),
     lambda a, b: (a[2:9] * b[11:18]).sum() + a,
+    lambda a, b: Scribbles.apply(a, b, 0),
+    lambda a, b: Scribbles.apply(a, b, 2),
+    Frees.apply,
+]
+UNSEEN_EDITS = [
+    lambda a: a.data[2, 3].add_(1),
+    lambda a: setattr(a, "data", a.data * 0.9 + 0.1),
+    lambda a: setattr(a, "data", a.data.t()),
 ]
 EDITS = [lambda a: a.mul_(0.5), lambda a: a[4:6].add_(1), lambda a: a.detach().neg_()]
 
@@ -42,15 +87,19 @@ def run(seed, context, device):
     torch.manual_seed(seed)
     leaves = [leaf(device, SIZE, SIZE) for _ in range(2)]
     live = [x + 0 for x in leaves]
-    losses, log = [], []
+    losses, log, side_branches = [], [], []
     for _ in range(3):
         with context:
-            for _ in range(12):
+            for _ in range(14):
                 roll = choose.random()
                 if roll < 0.04:
                     result = outcome(choose.choice(EDITS), choose.choice(live))
                     log.append(result if isinstance(result, str) else "edited")
-                elif roll < 0.15:
+                elif roll < 0.12:
+                    choose.choice(UNSEEN_EDITS)(choose.choice(live))
+                elif roll < 0.2:
+                    side_branches.append(choose.choice(live).norm())
+                elif roll < 0.3:
                     context.synchronize()
                 else:
                     live.append(choose.choice(OPS)(choose.choice(live), choose.choice(live)))

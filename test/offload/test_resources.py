@@ -1,6 +1,8 @@
 """Memory, disk space and descriptors are given back."""
 
+import copy
 import gc
+import pickle
 import sys
 import threading
 import time
@@ -136,11 +138,11 @@ def test_200_steps_leave_memory_disk_and_descriptors_flat(device, tmp_path):
 def test_dropped_offloader_is_freed_without_the_cycle_collector(device, tmp_path):
     with offloader_for(device, tmp_path) as offloader:
         loss = chain(leaf(device, 1000), 4)
-    engine = weakref.ref(offloader._engine)
+    stats = weakref.ref(offloader.stats)
     del offloader
     loss.backward()  # The graph has kept what it needs.
     del loss
-    assert engine() is None
+    assert stats() is None
 
 
 def test_large_spill_file_is_closed_at_once_and_freed_soon(tmp_path):
@@ -154,3 +156,46 @@ def test_large_spill_file_is_closed_at_once_and_freed_soon(tmp_path):
     while str(tmp_path) in Path("/proc/self/maps").read_text():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_an_offloader_for_each_live_graph_shares_the_descriptors(tmp_path):
+    losses, x = [], leaf("cpu", 1024)
+    for _ in range(150):
+        with offloader_for("cpu", tmp_path) as offloader:
+            losses.append(chain(x, 1))
+        offloader.synchronize()
+    assert offloader.stats.bytes_to_disk == x.nbytes
+    assert len(spill_files(tmp_path)) <= 64
+    sum(losses).backward()
+    assert torch.equal(x.grad, torch.autograd.grad(sum(chain(x, 1) for _ in losses), x)[0])
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_copy_of_an_offloader_is_a_fresh_one_with_its_settings(duplicate, device, tmp_path):
+    def offloaded_by(offloader):
+        with offloader:
+            _loss = chain(leaf(device, 1024), 5)
+        offloader.synchronize()
+        return offloader.stats.bytes_offloaded
+
+    original = offloader_for(device, tmp_path, keep_bytes=8192)
+    assert offloaded_by(original) == offloaded_by(duplicate(original)) == 3 * 4096
+    assert original.stats.bytes_offloaded == 3 * 4096
+
+
+def test_result_of_a_function_that_records_a_graph_inside_makes_no_cycle(tmp_path):
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                result = x.exp().detach()
+            ctx.save_for_backward(result)
+            return result
+
+    with offloader_for("cpu", tmp_path):
+        result = Inner.apply(leaf("cpu", 1024))
+    alive = weakref.ref(result)
+    del result
+    assert alive() is None

@@ -207,3 +207,21 @@ def test_jagged_tensors_are_offloaded(device, tmp_path):
     offloader = offloader_for(device, tmp_path)
     assert_same_as_plain(run, offloader)
     assert offloader.stats.bytes_restored == 4 * 30 * 16 * 4  # The input and three results.
+
+
+def test_output_that_inductors_cuda_graphs_watch_stays(device, tmp_path):
+    from torch._inductor.cudagraph_trees import StorageWeakRefWrapper
+
+    watched = []
+
+    def make():
+        output, other = torch.ones(64, device=device), torch.ones(64, device=device)
+        watched.append(StorageWeakRefWrapper(output))
+        return [output, other]
+
+    offloader = offloader_for(device, tmp_path)
+    restored = round_trip(offloader, make, device)
+    assert not watched[0].expired()
+    assert restored[0].cpu().tolist() == [1.0] * 64
+    assert offloader.stats.bytes_kept == {"not owned": 256}
+    assert offloader.stats.bytes_offloaded == 256

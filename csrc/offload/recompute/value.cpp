@@ -138,7 +138,9 @@ std::shared_ptr<Value> track(const c10::Storage& storage) {
   }
   auto value = std::make_shared<Value>(Value{storage.getWeakStorageImpl(), storage.nbytes()});
   compat::set_write_barrier(*storage.unsafeGetStorageImpl());
-  std::exchange(tracked().values[storage.unsafeGetStorageImpl()], value);
+  if (const auto old = std::exchange(tracked().values[storage.unsafeGetStorageImpl()], value)) {
+    old->storage.reset();  // A storage that has weak references might not be allowed to leave.
+  }
   return value;
 }
 

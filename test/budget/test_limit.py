@@ -1,0 +1,238 @@
+"""The limit holds, and memory to spare is used. Simulated bytes and times are exact."""
+
+import contextlib
+import copy
+import sys
+
+import pytest
+import torch
+
+import sim_device
+import torch_storage_ext as tse
+from offload_support import assert_identical, gradients
+from sim_device import llama
+from sim_device.transformer import Transformer, random_tokens
+from support import run_code
+
+PLAIN = contextlib.nullcontext()
+
+
+@pytest.fixture
+def model():
+    with sim_device.rates(llama.h100_rates()):
+        yield llama.llama("sim", layers=6)
+
+
+def tokens(batch=2, length=64):
+    return torch.randint(100, (batch, length), generator=torch.Generator().manual_seed(length)).to(
+        "sim"
+    )
+
+
+def watched(work):
+    """The peak while `work` runs."""
+    torch.accelerator.reset_peak_memory_stats()
+    work()
+    return torch.accelerator.max_memory_allocated()
+
+
+def step(context, model, batch):
+    with context:
+        loss = llama.llama_loss(model, batch)
+    loss.backward()
+
+
+def steady(context, model):
+    for _ in range(4):
+        model.zero_grad()
+        yield watched(lambda: step(context, model, tokens(length=128)))
+
+
+def changing_sizes(context, model):
+    for size in [(2, 32), (2, 32), (2, 96), (1, 48), (2, 96), (4, 64), (2, 16), (2, 128), (4, 64)]:
+        model.zero_grad()
+        yield watched(lambda size=size: step(context, model, tokens(*size)))
+
+
+def accumulation_with_adam(context, model):
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for _ in range(2):
+            yield watched(lambda: step(context, model, tokens(4, 128)))
+        optimizer.step()
+
+
+def several_live_graphs(context, model):
+    def work(count, together):
+        losses = []
+        for _ in range(count):
+            with context:
+                losses.append(llama.llama_loss(model, tokens(length=96)))
+        for loss in [sum(losses)] if together else losses:
+            loss.backward()
+
+    for count, together in [(1, True), (1, True), (2, True), (2, False), (3, False), (3, True)]:
+        model.zero_grad()
+        yield watched(lambda count=count, together=together: work(count, together))
+
+
+def loss_outside_the_block(context, model):
+    def work():
+        with context:
+            hidden = model.model(tokens(length=128)).last_hidden_state
+        hidden.float().repeat(1, 1, 4).square().mean().backward()
+
+    for _ in range(4):
+        model.zero_grad()
+        yield watched(work)
+
+
+def backward_inside_one_long_block(context, model):
+    with context:
+        yield from steady(PLAIN, model)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("offload", [True, False])
+@pytest.mark.parametrize(
+    "training",
+    [
+        steady,
+        changing_sizes,
+        accumulation_with_adam,
+        several_live_graphs,
+        loss_outside_the_block,
+        backward_inside_one_long_block,
+    ],
+)
+def test_limit_holds_in_every_step(training, offload, model):
+    weights = copy.deepcopy(model).cpu().state_dict()
+    base = torch.accelerator.memory_allocated()
+    limit = base + int(0.6 * (max(training(PLAIN, model)) - base))
+    expected = [grad.cpu() for grad in gradients(model) if grad is not None]
+    model.zero_grad()
+    model.load_state_dict(weights)
+    budget = tse.MemoryBudget(limit, offload=offload, min_bytes=llama.MIN_BYTES)
+    peaks = list(training(budget, model))
+    assert 0.9 * limit < max(peaks) <= limit
+    assert_identical([grad.cpu() for grad in gradients(model) if grad is not None], expected)
+
+
+@pytest.mark.sim
+def test_peak_counter_is_left_alone_and_need_not_be_reset(model):
+    base = torch.accelerator.memory_allocated()
+    limit = base + int(0.5 * (max(steady(PLAIN, model)) - base))
+    model.zero_grad()
+    sim_device.empty_caches()
+    high = watched(lambda: torch.empty(1 << 28, dtype=torch.uint8, device="sim"))
+    sim_device.empty_caches()
+    budget = tse.MemoryBudget(limit, min_bytes=llama.MIN_BYTES)
+    with sim_device.capacity(limit):
+        for _ in range(3):
+            model.zero_grad()
+            step(budget, model, tokens(length=128))
+    assert torch.accelerator.max_memory_allocated() == high
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("training", [steady, accumulation_with_adam, changing_sizes])
+def test_when_everything_fits_nothing_moves_after_the_first_steps(training, model):
+    budget = tse.MemoryBudget(int(1.03 * max(training(PLAIN, model))), min_bytes=llama.MIN_BYTES)
+    list(training(budget, model))
+    moved = budget.stats.bytes_offloaded, budget.stats.bytes_recomputed
+    list(training(budget, model))
+    assert (budget.stats.bytes_offloaded, budget.stats.bytes_recomputed) == moved > (0, 0)
+
+
+@pytest.mark.sim
+def test_no_limit_is_what_the_device_can_give(model):
+    capacity = max(steady(PLAIN, model)) * 2 // 3
+    model.zero_grad()
+    sim_device.empty_caches()
+    with sim_device.capacity(capacity):
+        peaks = list(steady(tse.MemoryBudget(min_bytes=llama.MIN_BYTES), model))
+        with pytest.raises(torch.OutOfMemoryError):
+            list(steady(PLAIN, model))
+    assert 0.8 * capacity < max(peaks) <= 0.9 * capacity
+
+
+@pytest.mark.sim
+def test_limit_that_cannot_be_met_warns_once_and_runs_in_the_least_memory(model):
+    least = max(steady(tse.MemoryBudget(0, min_bytes=llama.MIN_BYTES), model))
+    message = r"limit of 1.0 MiB.*peak was [\d.]+ MiB, in the backward pass. Weights and state"
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        peak = max(steady(tse.MemoryBudget("1MiB", min_bytes=llama.MIN_BYTES), model))
+    assert len(caught) == 1
+    assert peak <= least < 0.55 * max(steady(PLAIN, model))
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("link", "recompute", "offloaded", "recomputed"),
+    [(300, True, (0.8, 1), (0, 0.2)), (3, True, (0, 0.2), (0.8, 1)), (3, False, (1, 1), (0, 0))],
+)
+def test_choice_follows_the_measured_link(link, recompute, offloaded, recomputed, model):
+    limit = max(steady(PLAIN, model)) * 2 // 3
+    budget = tse.MemoryBudget(limit, recompute=recompute, min_bytes=llama.MIN_BYTES)
+    with sim_device.rates(llama.h100_rates(link)):
+        list(steady(budget, model))
+        budget.stats.bytes_offloaded = budget.stats.bytes_recomputed = 0
+        assert max(steady(budget, model)) <= limit
+    total = budget.stats.bytes_offloaded + budget.stats.bytes_recomputed
+    assert offloaded[0] <= budget.stats.bytes_offloaded / total <= offloaded[1]
+    assert recomputed[0] <= budget.stats.bytes_recomputed / total <= recomputed[1]
+
+
+@pytest.mark.sim
+def test_limit_is_for_each_device_and_not_for_the_cpu():
+    models = [Transformer(4, 32, dropout=0.1).to(f"sim:{index}") for index in range(2)]
+
+    def peaks(context):
+        for _ in range(3):
+            with context:
+                losses = [model(random_tokens(4, 32, f"sim:{i}")) for i, model in enumerate(models)]
+                on_cpu = torch.ones(1 << 16, requires_grad=True).exp().sin().sum()
+            (sum(loss.cpu() for loss in losses) + on_cpu).backward()
+        return [torch.accelerator.max_memory_allocated(index) for index in range(2)]
+
+    limit = max(peaks(PLAIN)) * 2 // 3
+    for index in range(2):
+        torch.accelerator.reset_peak_memory_stats(index)
+    budget = tse.MemoryBudget(limit, min_bytes=1024)
+    assert all(0.8 * limit < peak <= limit for peak in peaks(budget))
+    assert budget.stats.bytes_to_disk == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_limit_bounds_the_resident_memory_of_a_cpu_model(tmp_path):
+    run_code(
+        f"""
+        import contextlib, warnings, torch, torch_storage_ext as tse
+        from offload_support import MIB, gradients, mlp
+
+        def resident(field):
+            return int(open("/proc/self/status").read().split(field)[1].split()[0]) * 1024
+
+        def train(context):
+            open("/proc/self/clear_refs", "w").write("5")
+            for rows in (8192, 8192, 4096, 8192):
+                model.zero_grad()
+                with context:
+                    loss = model(x[:rows]).square().sum()
+                loss.backward()
+            return resident("VmHWM:"), gradients(model)
+
+        warnings.simplefilter("error")
+        model, x = mlp("cpu", layers=30, width=64), torch.randn(8192, 64)  # It saves 120 MiB.
+        model(x[:512]).sum().backward()
+        limit, results = resident("VmRSS:") + 85 * MIB, []
+        for offload in (True, False):
+            budget = tse.MemoryBudget(limit, offload=offload, directory={str(tmp_path)!r})
+            results.append(train(budget))
+            assert limit - 25 * MIB < results[-1][0] <= limit, (results[-1][0] - limit) / MIB
+        peak, expected = train(contextlib.nullcontext())
+        assert peak > limit
+        assert all(torch.equal(a, b) for _, grads in results for a, b in zip(grads, expected))
+        """
+    )
