@@ -1,7 +1,7 @@
 """Safe and fast tensor storage for PyTorch, on any device."""
 
 from torch_storage_ext.identity import StorageContext, alias_groups, shares_memory
-from torch_storage_ext.offload import ActivationOffloader, MemoryBudget, OffloadStats
+from torch_storage_ext.offload import ActivationOffloader, MemoryBudget, OffloadStats, StepReport
 from torch_storage_ext.storage import (
     const_data_ptr,
     data_ptr,
@@ -27,6 +27,7 @@ __all__ = [
     "MemoryBudget",
     "OffloadStats",
     "Patch",
+    "StepReport",
     "StorageContext",
     "WrapperTensor",
     "alias_groups",

@@ -1,5 +1,6 @@
 #include "engine.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -176,9 +177,15 @@ std::shared_ptr<Contents> Engine::save(py::handle object, const at::Tensor& tens
       return may_leave ? Contents::of_wrapper(tensor, std::move(parts)) : Contents::kept(tensor);
     }
   }
-  stats_.add_kept(
-      stays.value_or(Reason::kUnsupported), setup_.attr("data_bytes")(object).cast<int64_t>());
-  return Contents::kept(tensor);
+  const auto reason = stays.value_or(Reason::kUnsupported);
+  const auto nbytes = setup_.attr("data_bytes")(object).cast<int64_t>();
+  stats_.add_kept(reason, nbytes);
+  auto contents = Contents::kept(tensor);
+  if (const auto lane = reason == Reason::kParameter ? nullptr : lane_for(tensor.device())) {
+    lane->note_save(nullptr, nbytes);
+    contents->ticket = lane->ledger->journal->note_save(tensor, nbytes, nullptr, reason);
+  }
+  return contents;
 }
 
 std::shared_ptr<Contents> Engine::save_dense(
@@ -203,10 +210,16 @@ std::shared_ptr<Contents> Engine::save_dense(
       record->count_as(Reason::kInUse);
     }
   }
+  std::shared_ptr<Ticket> ticket;
   if (lane) {
     lane->note_save(stays ? nullptr : record.get(), stop - start);
+    record = record ? record : Record::holding(storage);
+    ticket = lane->ledger->journal->note_save(
+        tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse));
   }
-  return stays ? keep(tensor, *stays) : Contents::on_record(tensor, std::move(record));
+  auto contents = stays ? keep(tensor, *stays) : Contents::on_record(tensor, std::move(record));
+  contents->ticket = std::move(ticket);
+  return contents;
 }
 
 std::shared_ptr<Contents> Engine::keep(const at::Tensor& tensor, Reason reason) {
@@ -216,10 +229,12 @@ std::shared_ptr<Contents> Engine::keep(const at::Tensor& tensor, Reason reason) 
 
 at::Tensor Engine::unpack(const Packed& packed) {
   const auto prefetcher = packed.engine ? packed.engine->advance_pass(packed.saved) : nullptr;
+  const bool is_trusted = reader_is_trusted();
   if (prefetcher) {
     prefetcher->lane->checkpoint(Phase::kBackward, packed.saved.contents->record());
+    prefetcher->lane->ledger->journal->note_read(packed.saved.contents->ticket.get(), is_trusted);
   }
-  at::Tensor tensor = packed.saved.unpack(reader_is_trusted());
+  at::Tensor tensor = packed.saved.unpack(is_trusted);
   if (prefetcher) {
     prefetcher->lane->note_loaded();
     prefetcher->prefetch();
@@ -275,6 +290,9 @@ void Engine::end_pass(int id, bool succeeded) {
 
 void Engine::on_op(OpCall& call) {
   if (const auto lane = existing_lane(call.device)) {
+    Journal& journal = *lane->ledger->journal;
+    journal.note_op(call.name);
+    const auto forgets_the_name = c10::make_scope_exit([&] { journal.note_op(nullptr); });
     lane->note_op(call);
   }
 }

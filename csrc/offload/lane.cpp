@@ -18,6 +18,10 @@ void Lane::begin_block() {
 void Lane::open_step() {
   if (!std::exchange(step_is_open_, true)) {
     meter_.begin_step();
+    outbox_.timer = tier && tier->has_copy_stream()
+                        ? std::make_shared<WaitTimer>(ledger->device, tier->seconds_per_byte())
+                        : nullptr;
+    ledger->journal->begin_step(meter_.usage.base_bytes, outbox_.timer);
     on_step_begun();
   }
 }
@@ -35,21 +39,25 @@ void Lane::note_save(Record* record, size_t nbytes) {
 void Lane::checkpoint(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
   Contents::collect(scans);
   ledger->collect(scans);
+  outbox_.forget_dropped();
   meter_.arrive(phase, freed_bytes());
+  ledger->journal->arrive(meter_, phase, holdings());
   balance(phase, wanted);
-  meter_.depart(freed_bytes());
+  note_loaded();
 }
 
 void Lane::note_loaded() {
   meter_.depart(freed_bytes());
+  ledger->journal->depart(holdings());
 }
 
 void Lane::end_pass() {
   meter_.end_pass();
+  ledger->journal->end_step(meter_);
+  outbox_.timer = nullptr;
   Contents::collect();
   ledger->collect();
   step_is_open_ = false;
-  last_step = meter_.usage;
   on_step_ended();
 }
 
@@ -65,7 +73,7 @@ void Lane::synchronize() {
   if (tier) {
     tier->drain();
   }
-  meter_.depart(freed_bytes());
+  note_loaded();
 }
 
 void Lane::send_away(Record& record, double due_seconds) {
@@ -91,6 +99,10 @@ void Lane::send_away(Record& record, double due_seconds) {
 int64_t Lane::freed_bytes() const {
   return int64_t(ledger->absent_bytes()) - int64_t(outbox_.nbytes()) -
          int64_t(ledger->stand_in_bytes);
+}
+
+Journal::Holdings Lane::holdings() const {
+  return {ledger->resident_bytes(), ledger->bytes(State::kShared), outbox_.nbytes(), freed_bytes()};
 }
 
 void OffloadLane::on_block() {

@@ -1,7 +1,7 @@
 // One device's part of an engine.
 #pragma once
 
-#include "meter.h"
+#include "journal.h"
 
 namespace tse::offload {
 
@@ -41,7 +41,6 @@ class Lane {
 
   const std::shared_ptr<Ledger> ledger;
   const std::shared_ptr<Tier> tier;
-  std::optional<Usage> last_step;
 
  protected:
   virtual void on_block() {}
@@ -54,6 +53,7 @@ class Lane {
   // Starts an idle record's departure, unless another thread has taken it meanwhile.
   void send_away(Record& record, double due_seconds = 0);
   int64_t freed_bytes() const;
+  Journal::Holdings holdings() const;
 
   Meter meter_;
   Outbox outbox_;

@@ -86,6 +86,7 @@ Gauge::Reading Gauge::read_accelerator() {
 void Meter::begin_step() {
   gauge_.restart();
   usage = {};
+  recent_peak_bytes_ = 0;
   phase_ = Phase::kForward;
   usage.base_bytes = read();
 }
@@ -93,6 +94,7 @@ void Meter::begin_step() {
 size_t Meter::read_interval() {
   const auto reading = gauge_.read();
   used_bytes_ = reading.bytes;
+  recent_peak_bytes_ = std::max(recent_peak_bytes_, reading.peak_bytes);
   usage.certain_peak_bytes = std::max(usage.certain_peak_bytes, reading.certain_peak_bytes);
   if (reading.peak_bytes > usage.peak_bytes) {
     usage.peak_bytes = reading.peak_bytes;

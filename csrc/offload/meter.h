@@ -26,6 +26,10 @@ class Gauge {
   // Forgets the peaks so far.
   void restart();
   Reading read();
+  // The part of the last reading that is not known to be tensors.
+  size_t other_bytes() const {
+    return outside_arena_bytes_;
+  }
 
  private:
   Reading read_process();
@@ -70,6 +74,13 @@ class Meter {
   size_t used_bytes() const {
     return used_bytes_;
   }
+  size_t tensor_bytes() const {
+    return used_bytes_ - gauge_.other_bytes();
+  }
+  // The peak since the last call.
+  size_t take_recent_peak_bytes() {
+    return std::exchange(recent_peak_bytes_, 0);
+  }
 
   Usage usage;
 
@@ -78,7 +89,7 @@ class Meter {
 
   Gauge gauge_;
   Phase phase_ = Phase::kForward;
-  size_t used_bytes_ = 0;
+  size_t used_bytes_ = 0, recent_peak_bytes_ = 0;
   int64_t freed_bytes_ = 0;
 };
 

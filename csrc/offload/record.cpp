@@ -3,6 +3,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "journal.h"
 #include "recompute/value.h"
 
 namespace tse::offload {
@@ -79,9 +80,13 @@ void Record::watch() {
 
 c10::Storage Record::load() {
   const Claim claim(*this);
+  const bool is_copied_back = state == State::kAway || state == State::kArriving;
+  const WaitTimer::Span wait(is_copied_back ? ledger->journal->waits() : nullptr, nbytes);
   if (state == State::kDropped) {
     const ProfilerRange range("torch_storage_ext::recompute");
+    Journal::Replay replay(*ledger->journal, rebuilder->seconds());
     hold(rebuilder->rebuild());
+    replay.finish();
     ledger->stats.add(Total::kRecomputed, nbytes);
   } else if (!is_resident()) {
     const ProfilerRange range("torch_storage_ext::fetch");
@@ -117,6 +122,9 @@ void Record::release() {
   ledger->set_state(*this, copy ? State::kAway : State::kDropped);
   ++ledger->releases;
   has_left = true;
+  if (ticket) {
+    ticket->note_departure(copy ? Fate::kOffloaded : Fate::kRecomputed);
+  }
   prepare_use_ = nullptr;
   count_as(std::nullopt);
   const auto released = std::exchange(storage, {});
@@ -138,6 +146,9 @@ void Record::count_as(std::optional<Reason> reason) {
   }
   if ((kept_as = reason)) {
     ledger->stats.add_kept(*kept_as, int64_t(nbytes));
+    if (ticket) {
+      ticket->note_reason(*kept_as);
+    }
   }
 }
 
@@ -165,6 +176,12 @@ Claim::Claim(Record& record) : record_(record.shared_from_this()) {
   }
   record.is_claimed = true;
 }
+
+Ledger::Ledger(c10::Device on, Stats totals, Reason idle_reason)
+    : device(on),
+      stats(std::move(totals)),
+      journal(std::make_shared<Journal>(device, stats)),
+      idle_reason_(idle_reason) {}
 
 void Ledger::enter(Record& record) {
   bytes_[size_t(record.state)] += record.nbytes;

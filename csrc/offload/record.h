@@ -12,7 +12,9 @@
 
 namespace tse::offload {
 
+class Journal;
 class Ledger;
+class Ticket;
 struct Value;
 
 enum class State {
@@ -133,6 +135,7 @@ struct Record : std::enable_shared_from_this<Record> {
   std::shared_ptr<Copy> copy;
   std::shared_ptr<Rebuilder> rebuilder;
   std::optional<Reason> kept_as;
+  std::shared_ptr<Ticket> ticket;  // Null if no forward pass has saved it.
   bool has_left = false;
   bool is_claimed = false;
 
@@ -177,8 +180,7 @@ class Ledger {
   using Key = std::pair<int, int64_t>;  // A rank and a position.
   using Saves = std::multimap<compat::NodeKey, Record*>;
 
-  Ledger(c10::Device on, Stats totals, Reason idle_reason)
-      : device(on), stats(std::move(totals)), idle_reason_(idle_reason) {}
+  Ledger(c10::Device on, Stats totals, Reason idle_reason);
 
   size_t bytes(State state) const {
     return bytes_[size_t(state)];
@@ -205,6 +207,7 @@ class Ledger {
 
   const c10::Device device;
   const Stats stats;
+  const std::shared_ptr<Journal> journal;
   const Birthplace birthplace;
   Saves saves;  // Which node saved which record.
   size_t stand_in_bytes = 0;

@@ -39,6 +39,8 @@ class Contents {
     return record_ || parts_;
   }
 
+  std::shared_ptr<Ticket> ticket;  // Null for what the journal leaves out.
+
  private:
   static std::shared_ptr<Contents> following(const at::Tensor& tensor);
   void stop_following();

@@ -59,6 +59,11 @@ class Stats {
     }
   }
 
+  double stall_seconds() const {
+    static const auto names = intern("stall_seconds");
+    return totals_.attr(names[0]).cast<double>();
+  }
+
  private:
   template <typename... Names>
   static std::array<py::handle, sizeof...(Names)> intern(Names... names) {

@@ -88,6 +88,14 @@ inline bool autograd_is_the_caller() {
   return is_engine;
 }
 
+// Whether the caller is `torch.utils.checkpoint`, fetching the inputs of a region to run it again.
+inline bool checkpoint_is_the_caller() {
+  PyObject* globals = PyEval_GetGlobals();
+  PyObject* module = globals == nullptr ? nullptr : PyDict_GetItemString(globals, "__name__");
+  return module != nullptr && PyUnicode_Check(module) &&
+         PyUnicode_CompareWithASCIIString(module, "torch.utils.checkpoint") == 0;
+}
+
 // torch's pinned allocator keeps what is freed. Before torch 2.9 it cannot be asked not to.
 inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {
 #if TSE_TORCH_AT_LEAST(2, 9)

@@ -1,4 +1,6 @@
 // The offloading engine, as Python sees it. torch_storage_ext/_C.pyi describes each name.
+#include <torch/csrc/DynamicTypes.h>
+
 #include "../offload/engine.h"
 #include "../offload/tiers/copy_stream.h"
 #include "bindings.h"
@@ -46,17 +48,66 @@ PyObject* unpack_hook(PyObject* /*self*/, PyObject* packed) {
   return THPVariable_Wrap(Engine::unpack(Packed::from_python(packed)));
 }
 
-py::list last_steps(Engine& engine) {
+py::tuple describe(const offload::SavedStorage& saved) {
+  return py::make_tuple(
+      saved.number,
+      saved.nbytes,
+      py::tuple(py::cast(std::vector(saved.shape.begin(), saved.shape.end()))),
+      py::handle(reinterpret_cast<PyObject*>(torch::getTHPDtype(saved.dtype))),
+      offload::Stats::name_of(saved.reason),
+      saved.maker ? saved.maker : "",
+      saved.reader ? saved.reader : "",
+      saved.reader_number,
+      size_t(saved.fate),
+      saved.let_go_at);
+}
+
+py::tuple describe(const offload::Interval& interval) {
+  return py::make_tuple(
+      interval.end_seconds,
+      size_t(interval.phase),
+      interval.number,
+      interval.peak_bytes,
+      interval.saved_bytes,
+      interval.freed_bytes,
+      interval.held_bytes);
+}
+
+// The fields of `DeviceStep` in offload/_facts.py.
+py::dict describe(c10::Device device, const offload::StepFacts& step) {
   using namespace py::literals;
+  py::list storages, timeline;
+  for (const auto& saved : step.storages) {
+    storages.append(describe(*saved));
+  }
+  for (const auto& interval : step.timeline) {
+    timeline.append(describe(interval));
+  }
+  return py::dict(
+      "device"_a = device,
+      "peak_is_exact"_a = step.usage.certain_peak_bytes >= step.peak.peak_bytes,
+      "plain_peak_bytes"_a = step.usage.plain_peak_bytes,
+      "state_bytes"_a = step.state_bytes,
+      "peak"_a = describe(step.peak),
+      "peak_op"_a = step.peak_op,
+      "bytes_by_fate"_a = step.bytes_by_fate,
+      "count"_a = step.count,
+      "small_count"_a = step.small_count,
+      "small_bytes"_a = step.small_bytes,
+      "storages"_a = storages,
+      "timeline"_a = timeline,
+      "uses_checkpointing"_a = step.uses_checkpointing,
+      "disk_seconds"_a = step.disk_seconds,
+      "replay_seconds"_a = step.replay_seconds,
+      "copy_seconds"_a = py::cpp_function(
+          [waits = step.waits] { return waits ? waits->seconds() : std::nullopt; }));
+}
+
+py::list last_steps(Engine& engine) {
   py::list steps;
   for (const auto& lane : engine.live_lanes()) {
-    if (const auto& usage = lane->last_step) {
-      steps.append(
-          py::dict(
-              "device"_a = lane->ledger->device,
-              "base_bytes"_a = usage->base_bytes,
-              "peak_bytes"_a = usage->peak_bytes,
-              "peak_phase"_a = size_t(usage->peak_phase)));
+    if (const auto step = lane->ledger->journal->last_step) {
+      steps.append(describe(lane->ledger->device, *step));
     }
   }
   return steps;

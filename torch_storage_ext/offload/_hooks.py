@@ -8,6 +8,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch_storage_ext import _C
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.offload._disk.spill_file import sweep_files
+from torch_storage_ext.offload._facts import DeviceStep
+from torch_storage_ext.offload._report import StepReport
 from torch_storage_ext.offload._setup import EngineSetup
 
 _Self = TypeVar("_Self", bound="EngineHooks")
@@ -68,6 +70,22 @@ class EngineHooks(saved_tensors_hooks):
         """Returns when all that is to leave has left. Never needed for correctness."""
         self._engine.synchronize()
         sweep_files()
+
+    @outside_dynamo
+    def report(self) -> StepReport:
+        """Explains the last finished step: its peak, what left memory, and what to try next.
+
+        Raises:
+            RuntimeError: If no step has finished yet.
+        """
+        steps = [DeviceStep.from_engine(facts) for facts in self._engine.last_steps()]
+        if not steps:
+            raise RuntimeError(
+                f"no step has finished yet, so this {type(self).__name__} has nothing to report. "
+                "A step is a forward pass inside its `with` block that saves activations on a "
+                "device that it serves, and then a backward pass."
+            )
+        return StepReport(steps)
 
 
 class _Pause:

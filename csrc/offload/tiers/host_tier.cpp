@@ -192,6 +192,10 @@ class HostTier final : public Tier {
     return link_->host->held_bytes + nbytes <= link_->host->limit_bytes;
   }
 
+  bool has_copy_stream() const override {
+    return link_->stream.compute_stream().has_value();
+  }
+
   std::optional<Window> staging_window() const override {
     const auto& host = *link_->host;
     return host.has_spilled ? std::optional(host.disk_window) : std::nullopt;

@@ -9,6 +9,8 @@
 #include <memory>
 #include <optional>
 
+#include "../wait_timer.h"
+
 namespace tse::offload {
 
 // How much may be in flight in one direction.
@@ -72,6 +74,10 @@ class Tier {
   // Whether that many more bytes can be stored at full speed.
   virtual bool has_room(size_t /*nbytes*/) const {
     return true;
+  }
+  // Whether transfers run on a stream of their own, which the compute stream has to wait for.
+  virtual bool has_copy_stream() const {
+    return false;
   }
   // How far beyond the prefetches `Copy::stage` is to be called, if at all.
   virtual std::optional<Window> staging_window() const {
@@ -138,6 +144,7 @@ class Outbox {
   void finish_oldest() {
     const auto departure = entries_.empty() ? nullptr : entries_.front().departure.lock();
     if (departure) {
+      const WaitTimer::Span wait(timer, entries_.front().nbytes);
       departure->finish();
     }
     // Another thread may have taken the entry meanwhile. See Note [The GIL is the lock].
@@ -146,6 +153,16 @@ class Outbox {
       entries_.pop_front();
     }
   }
+
+  // Backward frees the newest first, and a departure that has been dropped holds nothing.
+  void forget_dropped() {
+    while (!entries_.empty() && entries_.back().departure.expired()) {
+      nbytes_ -= entries_.back().nbytes;
+      entries_.pop_back();
+    }
+  }
+
+  std::shared_ptr<WaitTimer> timer;  // May be null.
 
  private:
   std::deque<Entry> entries_;

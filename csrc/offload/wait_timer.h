@@ -1,0 +1,61 @@
+// How long an accelerator's compute stream waits for copies.
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <deque>
+#include <optional>
+
+#include "process.h"
+
+namespace tse::offload {
+
+// Puts a pair of timed events around each wait of one step. The events cost the host a few
+// microseconds, so a copy that is too short to hold the stream up for long is left out.
+class WaitTimer {
+ public:
+  // Times what the current stream does while this lives. It does nothing if the timer is null.
+  class Span {
+   public:
+    Span(const std::shared_ptr<WaitTimer>& timer, size_t copy_bytes) {
+      if (timer && copy_bytes >= timer->shortest_bytes_) {
+        timer_ = timer;
+        began_ = timer_->record();
+      }
+    }
+    ~Span() {
+      if (began_) {
+        timer_->end(std::move(began_));
+      }
+    }
+
+   private:
+    std::shared_ptr<WaitTimer> timer_;
+    std::unique_ptr<c10::Event> began_;
+  };
+
+  // `seconds_per_byte` is the link's, or 0 if that is not known yet.
+  WaitTimer(c10::Device device, double seconds_per_byte);
+  ~WaitTimer();
+
+  // Blocks until the device has passed the last wait. Nothing if the device cannot time events.
+  std::optional<double> seconds();
+
+ private:
+  struct Wait {
+    std::unique_ptr<c10::Event> began, ended;
+  };
+
+  std::unique_ptr<c10::Event> record() noexcept;
+  void end(std::unique_ptr<c10::Event> began) noexcept;
+  void add_up_finished(size_t keep);
+
+  const c10::Device device_;
+  const size_t shortest_bytes_;
+  const Birthplace birthplace_;
+  std::deque<Wait> waits_;
+  double seconds_ = 0;
+  bool can_time_ = true;
+};
+
+}  // namespace tse::offload

@@ -1,0 +1,145 @@
+"""Says what to try next when something other than saved activations sets a step's peak."""
+
+from collections import Counter
+
+from torch_storage_ext.offload._arguments import format_bytes
+from torch_storage_ext.offload._facts import (
+    BACKWARD,
+    BETWEEN,
+    FORWARD,
+    KEPT,
+    DeviceStep,
+    SavedStorage,
+    is_compiled,
+    op_name,
+)
+
+_MAX_NOTES = 2
+# A cause is named only if it explains this share of what the step added to the memory in use.
+_NOTABLE_SHARE = 0.15
+_LOSS_OPS = {"log_softmax", "logsumexp"}
+# The output head saves its input, and perhaps a cast of it, just before the loss saves the logits.
+_SAVES_IN_HEAD = 3
+
+
+def advise(step: DeviceStep) -> list[str]:
+    """The most useful notes, of which there may be none."""
+    checks = (_wholly_compiled, _logits, _held_elsewhere, _small_storages, _nothing_left)
+    notes = [note for check in checks if (note := check(step))]
+    return notes[:_MAX_NOTES] or ([note] if (note := _outside_the_forward_pass(step)) else [])
+
+
+def _is_notable(step: DeviceStep, nbytes: float) -> bool:
+    return nbytes > _NOTABLE_SHARE * step.rise_bytes > 0
+
+
+def _wholly_compiled(step: DeviceStep) -> str | None:
+    regions = Counter[int]()
+    for saved in step.storages:
+        if is_compiled(saved.reader):
+            regions[saved.reader_number] += saved.nbytes
+    largest = max(regions.values(), default=0)
+    if largest <= sum(step.bytes_by_fate) / 2 or not _is_notable(step, largest):
+        return None
+    return (
+        f"The model is compiled as a whole: one graph saves {format_bytes(largest)}, and needs all "
+        "of it in memory at once. Compile each layer by itself instead, with `layer.compile()`."
+    )
+
+
+def _saved_logits(step: DeviceStep) -> list[SavedStorage]:
+    """A loss may save them whole, or a row of the batch at a time."""
+    found = [
+        saved
+        for saved in step.storages
+        if _LOSS_OPS & {op_name(saved.maker), op_name(saved.reader)}
+    ]
+    largest = max((saved.nbytes for saved in found), default=0)
+    return [saved for saved in found if saved.nbytes > largest / 4]
+
+
+def _logits(step: DeviceStep) -> str | None:
+    logits = _saved_logits(step)
+    nbytes = sum(saved.nbytes for saved in logits)
+    if not _is_notable(step, nbytes) or step.peak.number < logits[0].number - _SAVES_IN_HEAD:
+        return None
+    return (
+        f"The logits set the peak: they take {format_bytes(nbytes)}, and the loss needs several "
+        "tensors of that size at once. Compute the loss in chunks, as docs/report.md shows."
+    )
+
+
+def _held_elsewhere(step: DeviceStep) -> str | None:
+    """Finds memory that grows from layer to layer, and is not autograd's alone."""
+    logits = _saved_logits(step)
+    head = logits[0].number - _SAVES_IN_HEAD if logits else step.count
+    held = [at.held_bytes for at in step.timeline if at.phase == FORWARD and at.number <= head]
+    # Temporaries come and go, so compare the least that was held in each third of the pass.
+    third = len(held) // 3
+    if not third:
+        return None
+    first, second, last = min(held[:third]), min(held[third:-third]), min(held[-third:])
+    nbytes = (last - first) * 3 // 2
+    if not _is_notable(step, nbytes) or min(second - first, last - second) < nbytes / 10:
+        return None
+    size = f"about {format_bytes(nbytes)}"
+    if step.uses_checkpointing:
+        return (
+            f"Checkpointed regions hold {size} where saved-tensor hooks cannot reach it, as "
+            "selective checkpointing's own cache does. Turn it off, and let a MemoryBudget choose."
+        )
+    casts = sum(
+        saved.nbytes
+        for saved in step.storages
+        if saved.let_go_at > head and len(saved.shape) == 2 and "ToCopy" in saved.maker
+    )
+    if casts > nbytes / 2:
+        return (
+            f"Autocast's cache holds {size} of cast weights until its block ends, so they cannot "
+            "leave. Pass `cache_enabled=False` to `torch.autocast`."
+        )
+    return (
+        f"The model itself holds {size} more by the end of the forward pass, which cannot leave. "
+        "If that is a key-value cache, pass `use_cache=False`. Or it may be each layer's outputs."
+    )
+
+
+def _small_storages(step: DeviceStep) -> str | None:
+    if step.small_bytes <= sum(step.bytes_by_fate) / 4 or step.small_count < 10:
+        return None
+    return (
+        f"Many small storages stayed: {step.small_count:,} are below `min_bytes`, and take "
+        f"{format_bytes(step.small_bytes)} in all. A lower `min_bytes` lets them leave."
+    )
+
+
+def _nothing_left(step: DeviceStep) -> str | None:
+    reasons = Counter[str]()
+    for saved in step.storages:
+        reasons[saved.reason] += saved.nbytes
+    if step.bytes_by_fate[KEPT] < sum(step.bytes_by_fate) or not reasons:
+        return None
+    [(reason, _)] = reasons.most_common(1)
+    remedies = {
+        "fits": "Nothing left memory, as nothing had to or could. If there is room, use a larger "
+        "batch.",
+        "newest": "Nothing left memory, as `keep_bytes` covers it all. Lower that to save memory.",
+    }
+    return remedies.get(reason, f"Nothing left memory. The main reason was: {reason}.")
+
+
+def _outside_the_forward_pass(step: DeviceStep) -> str | None:
+    _, saved, rest = step.split(step.peak)
+    if rest <= saved:
+        return None
+    if step.peak.phase == BETWEEN:
+        return (
+            "The peak came after the `with` block and before backward reached it. If the loss is "
+            "computed there, move it into the block, and look at the size of its logits."
+        )
+    if step.peak.phase == BACKWARD and step.peak.number < step.count / 10:
+        return (
+            "The peak came at the end of backward, where gradients fill the memory, so moving more "
+            "activations cannot lower it. Train fewer parameters, or shard them."
+        )
+    return None

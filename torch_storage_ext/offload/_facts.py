@@ -1,0 +1,106 @@
+"""What the engine wrote down about one device's step. csrc/offload/journal.h explains each fact."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+FORWARD, BETWEEN, BACKWARD = range(3)
+PHASE_NAMES = ("the forward pass", "the code between the block and backward", "the backward pass")
+KEPT, OFFLOADED, RECOMPUTED = range(3)
+
+
+class SavedStorage(NamedTuple):
+    number: int
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    reason: str
+    maker: str
+    reader: str
+    reader_number: int
+    fate: int
+    let_go_at: int
+
+
+class Interval(NamedTuple):
+    end_seconds: float
+    phase: int
+    number: int
+    peak_bytes: int
+    saved_bytes: int
+    freed_bytes: int
+    held_bytes: int
+
+
+@dataclass
+class DeviceStep:
+    device: torch.device
+    peak_is_exact: bool
+    plain_peak_bytes: int
+    state_bytes: int
+    peak: Interval
+    peak_op: str
+    bytes_by_fate: list[int]
+    count: int
+    small_count: int
+    small_bytes: int
+    storages: list[SavedStorage]
+    timeline: list[Interval]
+    uses_checkpointing: bool
+    disk_seconds: float
+    replay_seconds: float
+    # Asking waits for the device, so it is left until the report is printed.
+    copy_seconds: Callable[[], float | None]
+
+    @classmethod
+    def from_engine(cls, facts: dict[str, Any]) -> "DeviceStep":
+        step = cls(**facts)
+        step.peak = Interval._make(step.peak)
+        step.timeline = list(map(Interval._make, step.timeline))
+        step.storages = sorted(map(SavedStorage._make, step.storages))
+        # Compiled code saves aliases of the weights, which nothing marks as parameters.
+        weights = {saved for saved in step.storages if _is_outside_compiled_code(saved)}
+        step.storages = [saved for saved in step.storages if saved not in weights]
+        step.bytes_by_fate[KEPT] -= sum(saved.nbytes for saved in weights)
+        return step
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "copy_seconds": self.copy_seconds()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, copy_seconds=lambda: state["copy_seconds"])
+
+    @property
+    def rise_bytes(self) -> int:
+        """The part of the peak that the step itself added."""
+        return self.peak.peak_bytes - self.state_bytes
+
+    def split(self, interval: Interval) -> tuple[int, int, int]:
+        """The interval's peak as weights and state, saved activations, and the rest."""
+        state = min(self.state_bytes, interval.peak_bytes)
+        saved = min(interval.saved_bytes, interval.peak_bytes - state)
+        return state, saved, interval.peak_bytes - state - saved
+
+
+def _is_outside_compiled_code(saved: SavedStorage) -> bool:
+    never_let_go = saved.fate == KEPT and saved.reason == "in use"
+    return never_let_go and not saved.maker and is_compiled(saved.reader)
+
+
+def is_compiled(node: str) -> bool:
+    return node.startswith("CompiledFunction")
+
+
+@functools.lru_cache(1024)
+def op_name(name: str) -> str:
+    """One plain name for an op and its autograd node, such as `log_softmax`."""
+    if is_compiled(name):
+        return "compiled code"
+    name = name.rpartition("::")[2]
+    if built_in := re.fullmatch(r"(\w+)Backward\d+", name):
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", built_in[1]).lower()
+    return name.removesuffix("Backward").strip("_")

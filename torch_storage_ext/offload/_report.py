@@ -1,0 +1,138 @@
+"""`StepReport`: where the memory of one training step went."""
+
+import os
+import textwrap
+from collections import Counter
+
+from torch_storage_ext.offload._advice import advise
+from torch_storage_ext.offload._arguments import format_bytes
+from torch_storage_ext.offload._facts import (
+    KEPT,
+    OFFLOADED,
+    PHASE_NAMES,
+    RECOMPUTED,
+    DeviceStep,
+    op_name,
+)
+from torch_storage_ext.offload._plot import plot_steps
+
+_WIDTH = 100
+_LARGEST_ROWS = 5
+
+
+class StepReport:
+    """Where the memory of one training step went. `report()` makes it, and printing shows it all.
+
+    >>> from torch_storage_ext import MemoryBudget
+    >>> budget = MemoryBudget()
+    >>> x = torch.nn.Parameter(torch.randn(256, 256))
+    >>> with budget:
+    ...     loss = x.exp().sum()
+    >>> loss.backward()
+    >>> report = budget.report()
+    >>> report.kept_bytes + report.offloaded_bytes + report.recomputed_bytes
+    262144
+
+    It holds no tensor, and later steps do not change it. With several devices, the text and the
+    plot describe each, the peaks are those of the fullest accelerator, and other sizes are sums.
+
+    Attributes:
+        peak_bytes: The most memory in use, weights included: what an accelerator's allocator had
+            handed out, or for a model on the CPU the process's resident memory. On an accelerator
+            it is exact if the step raised torch's own peak counter, and otherwise may be too high.
+        plain_peak_bytes: What the peak would have been if every saved storage had stayed.
+        kept_bytes: Saved for backward, and in memory throughout. This and the next two count each
+            storage once, and leave out parameters.
+        offloaded_bytes: Saved for backward, and sent to the host or the disk.
+        recomputed_bytes: Saved for backward, and dropped to be computed again.
+    """
+
+    def __init__(self, steps: list[DeviceStep]) -> None:
+        self._steps = steps
+        accelerators = [step for step in steps if step.device.type != "cpu"]
+        fullest = max(accelerators or steps, key=lambda step: step.peak.peak_bytes)
+        self.peak_bytes = fullest.peak.peak_bytes
+        self.plain_peak_bytes = fullest.plain_peak_bytes
+        self.kept_bytes, self.offloaded_bytes, self.recomputed_bytes = (
+            sum(step.bytes_by_fate[fate] for step in steps)
+            for fate in (KEPT, OFFLOADED, RECOMPUTED)
+        )
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws the step's memory over time. The suffix of `path` chooses the format.
+
+        This needs matplotlib, which the `plot` extra installs.
+        """
+        plot_steps(self._steps, path)
+
+    def __repr__(self) -> str:
+        return "\n\n".join("\n".join(_describe(step)) for step in self._steps)
+
+
+def _describe(step: DeviceStep) -> list[str]:
+    state, saved, rest = step.split(step.peak)
+    kept, offloaded, recomputed = step.bytes_by_fate
+    is_cpu = step.device.type == "cpu"
+    where = f"in {PHASE_NAMES[step.peak.phase]}"
+    if step.peak_op:
+        where += f", at {op_name(step.peak_op)}"
+    lines = [
+        _row(f"Peak on {step.device}", format_bytes(step.peak.peak_bytes), where),
+        _row("  weights and state", format_bytes(state), "with Python and torch" * is_cpu),
+        _row("  saved activations", format_bytes(saved)),
+        _row("  gradients, temporaries", format_bytes(rest)),
+        _row("Peak if all were kept", format_bytes(step.plain_peak_bytes)),
+        _row("Saved for backward", format_bytes(kept + offloaded + recomputed)),
+        _row("  kept", format_bytes(kept)),
+        _row("  offloaded", format_bytes(offloaded)),
+        _row("  recomputed", format_bytes(recomputed)),
+        *_time_lost(step),
+        *_largest_kept(step),
+    ]
+    notes = advise(step)
+    if not step.peak_is_exact:
+        notes.append(
+            "The peaks are bounds from above, as this step stayed within torch's own peak counter. "
+            "For exact ones, reset that counter before the step."
+        )
+    return lines + [textwrap.fill(note, _WIDTH) for note in notes]
+
+
+def _time_lost(step: DeviceStep) -> list[str]:
+    is_cpu = step.device.type == "cpu"
+    lines = ["Time lost"]
+    if not is_cpu:
+        seconds = step.copy_seconds() if step.bytes_by_fate[OFFLOADED] else 0.0
+        if seconds is None:
+            lines.append(_row("  waiting for copies", "unknown", "they block, or cannot be timed"))
+        else:
+            lines.append(_row("  waiting for copies", _time(seconds), "by timed events"))
+    if is_cpu or step.disk_seconds:
+        lines.append(_row("  waiting for the disk", _time(step.disk_seconds), "by the clock"))
+    method = "by the clock" if is_cpu else "estimated from the forward pass"
+    return [*lines, _row("  recomputing", _time(step.replay_seconds), method)]
+
+
+def _largest_kept(step: DeviceStep) -> list[str]:
+    """Every layer saves the same things, so storages that look alike share a row."""
+    counts = Counter(
+        (saved.nbytes, saved.reason, saved.dtype, saved.shape, saved.maker, saved.reader)
+        for saved in step.storages
+        if saved.fate == KEPT
+    )
+    rows = []
+    for kind in sorted(counts, key=lambda kind: -kind[0] * counts[kind])[:_LARGEST_ROWS]:
+        nbytes, reason, dtype, shape, maker, reader = kind
+        what = f"{counts[kind]} x {str(dtype).removeprefix('torch.')}{list(shape)}"
+        what += f" from {op_name(maker)}" if maker else ""
+        what += f" for {op_name(reader)}" if reader and reader != maker else ""
+        rows.append(_row(f"  {reason}", format_bytes(nbytes * counts[kind]), what))
+    return ["Largest kept, by reason", *rows] if rows else []
+
+
+def _row(label: str, value: str, remark: str = "") -> str:
+    return f"{label:<26}{value:>12}  {remark}".rstrip()
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms"
