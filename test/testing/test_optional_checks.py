@@ -115,12 +115,15 @@ def test_gradient_of_activations_through_a_frozen_quantized_weight_is_held_to_fu
 
 
 def test_compile_check_sees_a_lost_write_a_lost_alias_and_a_kernel_that_cannot_be_traced():
+    def is_traced(tensor):
+        return torch.compiler.is_compiling() or type(tensor.inner) is not torch.Tensor
+
     class Mine(WrapperTensor):
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
-            if torch.compiler.is_compiling() and func is torch.Tensor.neg_:
+            if func is torch.Tensor.neg_ and is_traced(args[0]):
                 return args[0]
-            if torch.compiler.is_compiling() and func is torch.t:
+            if func is torch.t and is_traced(args[0]):
                 args = (args[0].clone(),)
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))

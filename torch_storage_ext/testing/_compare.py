@@ -11,7 +11,7 @@ from torch_storage_ext._torch import opinfo
 from torch_storage_ext.testing._calls import Call, copies
 from torch_storage_ext.testing._contents import holders, payload, storage_of
 from torch_storage_ext.testing._observe import Observation, metadata, observe
-from torch_storage_ext.testing._outcome import Difference, Outcome, judge
+from torch_storage_ext.testing._outcome import Control, Difference, Outcome, judge
 from torch_storage_ext.testing._subject import (
     NEVER_ROUNDED,
     ROUNDED_ONCE,
@@ -159,7 +159,7 @@ def compare(call: Call, subject: Subject) -> Outcome:
     try:
         wrapped = observe(call, twins.wrapped)
     except Exception as error:
-        return judge(error, "error", "the call", lambda: observe(call, twins.in_bare_wrappers()))
+        return judge(error, "error", "the call", lambda: observe(call, twins.wrapped_by(Control)))
     outcome = Outcome(values_read=twins.readable)
     if twins.misreading:
         outcome.differences.append(Difference("value", "values cannot be read", twins.misreading))

@@ -95,7 +95,7 @@ def check_compile(call: Call, subject: Subject) -> Outcome:
     if faults.keys() - of_torch:
         bare = Subject(BareWrapper, None)
         with contextlib.suppress(NothingToCompare):
-            of_torch.update(_faults(call, bare, twins, twins.in_bare_wrappers))
+            of_torch.update(_faults(call, bare, twins, lambda: twins.wrapped_by(BareWrapper)))
     outcome = Outcome()
     for cause, fault in faults.items():
         found = outcome.before_dispatch if cause in of_torch else outcome.differences

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_storage_ext._torch import opinfo
-from torch_storage_ext._torch.bare_wrapper import BareWrapper
 from torch_storage_ext.testing._calls import Arguments, Call, copies, map_once, tensors_in
 from torch_storage_ext.testing._contents import Convert
-from torch_storage_ext.testing._outcome import Difference, Outcome, judge, raises
+from torch_storage_ext.testing._outcome import Control, Difference, Outcome, judge, raises
 from torch_storage_ext.testing._subject import (
     NEVER_ROUNDED,
     ROUNDED_REPEATEDLY,
@@ -134,7 +133,7 @@ def _check_mode(mode: _Mode, label: str, call: Call, subject: Subject) -> Outcom
         actual = mode(call, twins.wrapped, subject.wrap_if_lossless)
     except Exception as error:
         return judge(
-            error, "gradient", label, lambda: mode(call, twins.in_bare_wrappers(), BareWrapper)
+            error, "gradient", label, lambda: mode(call, twins.wrapped_by(Control), Control)
         )
     derivatives = _defined(actual)
     encoded = any(type(t) is not Tensor for t in [*actual.results, *derivatives.values()])

@@ -7,9 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch_storage_ext.subclass import WrapperTensor
+
 # torch's words for a `__torch_dispatch__` or a `__torch_function__` that returned NotImplemented.
 _RETURNED_NOT_IMPLEMENTED = re.compile(r"Multiple dispatch failed|no implementation found for")
 _SAYS_UNSUPPORTED = re.compile(r"support|implemented", re.IGNORECASE)
+
+
+class Control(WrapperTensor):
+    """A sound wrapper. Where torch reaches for its data, it raises, and a bare one would crash."""
 
 
 class Difference(NamedTuple):
@@ -86,17 +92,17 @@ def _left_a_handler(error: BaseException) -> bool:
 
 
 def judge(
-    error: Exception, kind: str, step: str, bare: Callable[[], object] | None = None
+    error: Exception, kind: str, step: str, control: Callable[[], object] | None = None
 ) -> Outcome:
     """The outcome of a step that raised for the class, although it works for plain tensors.
 
     Args:
         kind: The kind of the finding, if it is one.
         step: The step's name in the finding, such as "backward".
-        bare: Takes the same step with a `BareWrapper`. torch refuses a few calls to every wrapper
+        control: Takes the same step with a `Control`. torch refuses a few calls to every wrapper
             before it dispatches them, and no class can mend that.
     """
-    if is_refusal(error) or (bare and not _left_a_handler(error) and raises(bare)):
+    if is_refusal(error) or (control and not _left_a_handler(error) and raises(control)):
         return Outcome(compared=False, refusal=brief(error))
     cause, detail = f"{step} raises {type(error).__name__}", f"{step} raised {brief(error)}"
     return Outcome(differences=[Difference(kind, cause, detail, trace_of(error))])

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext._torch import opinfo
-from torch_storage_ext._torch.bare_wrapper import BareWrapper
 from torch_storage_ext.testing._calls import Arguments, Call, copy_with_layout, map_once, tensors_in
 from torch_storage_ext.testing._contents import Convert, guess_values
 from torch_storage_ext.testing._observe import metadata
@@ -76,14 +75,14 @@ class Twins:
     readable: bool = True
     misreading: str | None = None
 
-    def in_bare_wrappers(self) -> Arguments:
-        """New arguments, with a `BareWrapper` wherever `wrapped` has an instance of the class."""
+    def wrapped_by(self, wrap: Convert) -> Arguments:
+        """New arguments, with another class wherever `wrapped` has the one under test."""
         pairs = zip(tensors_in(self.plain), tensors_in(self.wrapped), strict=True)
         taken = {id(plain) for plain, wrapped in pairs if type(wrapped) is not Tensor}
 
         def restage(tensor: Tensor) -> Tensor:
             copy = copy_with_layout(tensor)
-            return BareWrapper(copy) if id(tensor) in taken else copy
+            return wrap(copy) if id(tensor) in taken else copy
 
         return map_once(restage, self.plain)
 
