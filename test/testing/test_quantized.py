@@ -73,6 +73,16 @@ def test_class_that_takes_few_shapes_is_compared_on_resized_samples():
     assert (report.findings, report.skipped) == ([], {})
 
 
+def test_write_that_is_encoded_again_has_no_wrong_values_even_with_an_infinity():
+    class Mine(Int4):
+        def encode(self, values):
+            return Mine.quantize(values)
+
+    report = check_subclass(Mine.quantize, ops=["log", "sigmoid"], checks=["gradient"])
+    assert report.calls["log", "inplace"]
+    assert not [f for f in report.findings if "wrong values" in f.cause], str(report)
+
+
 def test_unwrap_need_not_know_the_class_of_a_lazy_view():
     report = check_subclass(Int4.quantize, unwrap=Int4.decode, ops=["t", "split"])
     assert report.checked

@@ -135,6 +135,9 @@ def _check_mode(mode: _Mode, label: str, call: Call, subject: Subject) -> Outcom
         return judge(
             error, "gradient", label, lambda: mode(call, twins.wrapped_by(Control), Control)
         )
+    if call.variant == "inplace" and twins.rounding.size:
+        # The derivative was taken at a rounded result, which can change it by any amount.
+        return Outcome(compared=False)
     derivatives = _defined(actual)
     encoded = any(type(t) is not Tensor for t in [*actual.results, *derivatives.values()])
     slack = ROUNDED_REPEATEDLY if encoded else NEVER_ROUNDED

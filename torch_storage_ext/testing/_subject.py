@@ -170,14 +170,16 @@ class Subject:
             nearest = min(nearest, distance(reading, expected))
             if nearest <= allowed:
                 return True
-        if self.tolerance is not None or not slack or nearest > _LARGEST_ROUNDING:
+        if not slack:
             return False
         try:  # The class may have held the inputs exactly, and still round this result.
             original, wrapper = self._wrap_copy(expected)
             held = self._held_values(wrapper, original)
         except Exception:
             return False
-        return held is not None and nearest <= slack * held.distance
+        if held is None:  # It has no place for a NaN or an infinity, so any result will do.
+            return not expected.isfinite().all()
+        return self.tolerance is None and nearest <= min(slack * held.distance, _LARGEST_ROUNDING)
 
     def describe(self, name: str, tensor: Tensor, expected: Tensor) -> str:
         """Says how `tensor` differs from the values that it should hold."""
