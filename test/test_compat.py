@@ -1,26 +1,42 @@
-"""The drop-in modules, against the interfaces that they replace and their real clients."""
+"""The drop-in modules, against the interfaces that they replace."""
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
+import threading
 import types
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from offload_support import assert_same_as_plain, gradients, leaf
-from support import run_page
 from torch_storage_ext.compat import torchtune, trl
 
 FACTORIES = {
-    "torchtune": lambda model: torchtune.get_act_offloading_ctx_manager(model, True),
+    "torchtune": functools.partial(
+        torchtune.get_act_offloading_ctx_manager, enable_activation_offloading=True
+    ),
     "trl": trl.get_act_offloading_ctx_manager,
 }
-each_factory = pytest.mark.parametrize("factory", FACTORIES.values(), ids=FACTORIES)
 each_module = pytest.mark.parametrize("module", [torchtune, trl])
 UNIT = 32 * 64 * 4
+ADDED_PARAMETERS = [
+    ("directory", inspect.Parameter.KEYWORD_ONLY, None),
+    ("keep_bytes", inspect.Parameter.KEYWORD_ONLY, 0),
+    ("host_bytes", inspect.Parameter.KEYWORD_ONLY, None),
+]
+
+
+@pytest.fixture(params=FACTORIES)
+def factory(request, tmp_path):
+    """Beside an accelerator, the CPU's activations leave only if there is a directory."""
+    return functools.partial(FACTORIES[request.param], directory=tmp_path)
 
 
 class Model(nn.Module):
@@ -43,6 +59,17 @@ def step(context, model, device):
     return gradients(model)
 
 
+def is_spared(module, offloader):
+    before = offloader.stats.bytes_kept["paused"]
+    with offloader:
+        module(leaf("cpu", 32, 64) + 1)
+    return offloader.stats.bytes_kept["paused"] > before
+
+
+def hook_count(model):
+    return sum(len(each._forward_pre_hooks) + len(each._forward_hooks) for each in model.modules())
+
+
 def parameters(function):
     return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
@@ -51,7 +78,9 @@ def parameters(function):
 def test_trl_signature_is_the_installed_one(name):
     from trl.models import activation_offloading
 
-    assert parameters(getattr(trl, name)) == parameters(getattr(activation_offloading, name))
+    added = [] if name == "NoOpManager" else ADDED_PARAMETERS
+    theirs = parameters(getattr(activation_offloading, name))
+    assert parameters(getattr(trl, name)) == theirs + added
 
 
 def test_torchtune_signatures_are_its_last_ones():
@@ -60,8 +89,9 @@ def test_torchtune_signatures_are_its_last_ones():
     ): ...
     def factory(model, enable_activation_offloading, use_streams=True): ...
 
-    assert parameters(torchtune.OffloadActivations) == parameters(offloader)
-    assert parameters(torchtune.get_act_offloading_ctx_manager) == parameters(factory)
+    assert parameters(torchtune.OffloadActivations) == parameters(offloader) + ADDED_PARAMETERS
+    ours = parameters(torchtune.get_act_offloading_ctx_manager)
+    assert ours == parameters(factory) + ADDED_PARAMETERS
 
 
 @each_module
@@ -73,57 +103,133 @@ def test_stash_size_is_checked_only_with_streams(module):
 
 @each_module
 @pytest.mark.parametrize("flags", [(True, True), (False, True), (True, False), (False, False)])
-def test_gradients_are_plain_autograds(module, flags, device):
-    offloader = module.OffloadActivations(*flags)
+def test_gradients_are_plain_autograds(module, flags, device, tmp_path):
+    offloader = module.OffloadActivations(*flags, directory=tmp_path)
     assert_same_as_plain(lambda context: step(context, Model().to(device), device), offloader)
     assert offloader.stats.bytes_offloaded == 4 * UNIT
 
 
 @each_module
-def test_min_offload_size_is_in_bytes(module, device):
-    offloader = module.OffloadActivations(min_offload_size=UNIT + 1)
+def test_min_offload_size_is_in_bytes(module, device, tmp_path):
+    offloader = module.OffloadActivations(min_offload_size=UNIT + 1, directory=tmp_path)
     step(offloader, Model().to(device), device)
     assert offloader.stats.bytes_offloaded == 0
 
 
-@each_factory
+def test_added_settings_reach_the_offloader(factory, device, tmp_path):
+    model = Model().to(device)
+    offloader = factory(model, keep_bytes=UNIT, host_bytes=0)
+    step(offloader, model, device)
+    assert offloader.stats.bytes_offloaded == offloader.stats.bytes_to_disk == 2 * UNIT
+    with pytest.raises(FileNotFoundError, match="absent"):
+        factory(model, directory=tmp_path / "absent")
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copy_of_an_offloader_is_a_fresh_one_with_the_same_settings(factory, clone):
+    model = Model()
+    offloader = factory(model, use_streams=False, keep_bytes=UNIT)
+    step(offloader, model, "cpu")
+    with offloader:
+        fresh = clone(offloader)
+    assert (type(fresh), fresh.use_streams) == (type(offloader), False)
+    assert fresh.stats.bytes_offloaded == 0
+    step(fresh, model, "cpu")
+    assert fresh.stats.bytes_offloaded == offloader.stats.bytes_offloaded == 2 * UNIT
+
+
 @pytest.mark.parametrize("head", ["output", "lm_head"])
 def test_factory_exempts_the_head_without_stacking_hooks(factory, head, device):
     model = Model(head).to(device)
     offloaders = [factory(model), factory(model)]
-    module = getattr(model, head)
-    assert len(module._forward_pre_hooks) == len(module._forward_hooks) == 1
+    with offloaders[0], offloaders[1]:
+        assert hook_count(model) == 2
     for offloader in offloaders:
         step(offloader, model, device)
         assert offloader.stats.bytes_offloaded == 3 * UNIT
 
 
-@each_factory
 def test_tied_head_is_exempt_through_its_linear(factory):
     model = nn.Module()
-    model.output = types.SimpleNamespace(linear=nn.Identity())
-    factory(model)
-    assert model.output.linear._forward_hooks
+    model.output = types.SimpleNamespace(linear=nn.Linear(64, 10))
+    assert is_spared(model.output.linear, factory(model))
 
 
-def test_trl_factory_sees_through_wrappers_and_exempts_liger_modules():
+def test_trl_factory_sees_through_wrappers_and_exempts_liger_modules(tmp_path):
     wrapper = nn.ModuleDict({"module": Model()})
-    wrapper.module.liger_loss = nn.Identity()
-    trl.get_act_offloading_ctx_manager(wrapper).update_model_params(wrapper)
-    assert wrapper.module.output._forward_hooks
-    assert wrapper.module.liger_loss._forward_hooks
+    wrapper.module.liger_loss = nn.Linear(64, 10)
+    offloader = trl.get_act_offloading_ctx_manager(wrapper, directory=tmp_path)
+    offloader.update_model_params(wrapper)
+    assert is_spared(wrapper.module.output, offloader)
+    assert is_spared(wrapper.module.liger_loss, offloader)
+    assert not is_spared(wrapper.module.body, offloader)
 
 
-@each_factory
-def test_exempt_model_still_copies_pickles_compiles_and_survives_errors(factory):
+def test_head_that_is_found_inside_a_block_is_exempt_at_once(factory):
+    model = Model()
+    with factory(Model()):
+        assert is_spared(model.output, factory(model))
+    assert hook_count(model) == 0
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # Newer torch deprecates it.
+def test_model_is_unchanged_outside_a_block(factory):
+    model = nn.Sequential()
+    model.add_module("body", nn.Linear(64, 64))
+    model.add_module("output", nn.Linear(64, 10))
+    attributes = set(vars(model.output))
+    offloader = factory(model)
+    assert is_spared(model.output, offloader)
+    assert set(vars(model.output)) == attributes
+    assert b"torch_storage_ext" not in pickle.dumps(model)
+    scripted, x = torch.jit.script(model), torch.randn(2, 64)
+    with factory(scripted):
+        assert torch.equal(scripted(x), model(x))
+
+
+def test_exempt_head_is_not_kept_alive(factory):
+    model = Model()
+    head = weakref.ref(model.output)
+    with factory(model):
+        del model
+        assert head() is None
+
+
+def test_head_stays_exempt_when_another_thread_leaves_its_block(factory):
     model = Model()
     offloader = factory(model)
-    with offloader, pytest.raises(RuntimeError, match="shapes"):
-        model.output(torch.ones(3))
-    step(offloader, pickle.loads(pickle.dumps(copy.deepcopy(model))), "cpu")
-    assert offloader.stats.bytes_offloaded == 3 * UNIT
-    step(offloader, torch.compile(model, backend="aot_eager", fullgraph=True), "cpu")
-    assert offloader.stats.bytes_offloaded > 3 * UNIT
+    with offloader:
+        other = threading.Thread(target=step, args=(factory(model), model, "cpu"))
+        other.start()
+        other.join()
+        model.output(leaf("cpu", 32, 64) + 1)
+    assert offloader.stats.bytes_kept["paused"] == UNIT
+    assert hook_count(model) == 0
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_error_in_the_head_leaves_no_pause_and_no_hook(factory, error):
+    model = Model()
+    offloader = factory(model)
+    with mock.patch.object(model.output, "forward", side_effect=error), pytest.raises(error):
+        step(offloader, model, "cpu")
+    assert hook_count(model) == 0
+    with pytest.raises(RuntimeError, match="not inside the block"):
+        offloader.paused().__exit__(None, None, None)
+    before = offloader.stats.bytes_offloaded
+    step(offloader, model, "cpu")
+    assert offloader.stats.bytes_offloaded == before + 3 * UNIT
+
+
+def test_exempt_model_compiles_once_for_all_blocks(factory):
+    torch.compiler.reset()
+    model, counter = Model(), CompileCounterWithBackend("aot_eager")
+    offloader = factory(model)
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for _ in range(3):
+        step(offloader, compiled, "cpu")
+    assert counter.frame_count == 1
+    assert offloader.stats.bytes_offloaded > 0
 
 
 def test_missing_head_is_logged_unless_silenced(caplog):
@@ -140,54 +246,10 @@ def test_disabled_torchtune_factory_gives_a_null_context():
 
 
 @each_module
-def test_no_op_manager_keeps_tensors_and_the_in_place_check(module, device):
-    with module.OffloadActivations() as offloader, module.NoOpManager():
+def test_no_op_manager_keeps_tensors_and_the_in_place_check(module, device, tmp_path):
+    with module.OffloadActivations(directory=tmp_path) as offloader, module.NoOpManager():
         loss = leaf(device, 1000).exp().add_(1).sum()
     offloader.synchronize()
     assert offloader.stats.bytes_offloaded == 0
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-@pytest.fixture(scope="module")
-def recipes():
-    return run_page("docs/offloading.md")
-
-
-@pytest.mark.filterwarnings("ignore")  # The trainers' own.
-@pytest.mark.parametrize("client", ["SFTTrainer", "Trainer"])
-def test_documented_trainer_gives_the_same_losses(client, recipes, tmp_path):
-    import datasets
-    import transformers
-    from trl import SFTConfig
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokens = torch.randint(3, 500, (8, 128)).tolist()
-    data = datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens})
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=500, num_hidden_layers=2, **shape)
-
-    def train(trainer_class):
-        torch.manual_seed(0)
-        arguments = SFTConfig(
-            str(tmp_path),
-            max_steps=4,
-            per_device_train_batch_size=2,
-            learning_rate=1e-2,
-            logging_steps=1,
-            save_strategy="no",
-            report_to=[],
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-        )
-        model = transformers.LlamaForCausalLM(config)
-        trainer = trainer_class(model, arguments, train_dataset=data, processing_class=tokenizer)
-        trainer.train()
-        return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-    _, expected = train(recipes[client])
-    trainer, losses = train(recipes[f"Offloading{client}"])
-    assert losses == expected
-    assert len(set(losses)) == 4
-    assert trainer.offloader.stats.bytes_offloaded > 0

@@ -4,7 +4,8 @@ import contextlib
 
 from torch import nn
 
-from torch_storage_ext.compat._shared import CompatOffloader, NoOpManager, exempt_first
+from torch_storage_ext.compat._shared import CompatOffloader, Directory, NoOpManager
+from torch_storage_ext.integrations._output_head import exempt_like_torchtune
 
 __all__ = ["NoOpManager", "OffloadActivations", "get_act_offloading_ctx_manager"]
 
@@ -21,6 +22,7 @@ class OffloadActivations(CompatOffloader):
         use_streams: Whether copies overlap compute.
         max_fwd_stash_size: How many storages may be in flight each way.
         min_offload_size: Storages of fewer bytes stay where they are.
+        directory, keep_bytes, host_bytes: As for `ActivationOffloader`.
     """
 
     def __init__(
@@ -29,18 +31,36 @@ class OffloadActivations(CompatOffloader):
         use_streams: bool = True,
         max_fwd_stash_size: int = 5,
         min_offload_size: int = 1024,
+        *,
+        directory: Directory = None,
+        keep_bytes: int = 0,
+        host_bytes: int | None = None,
     ) -> None:
-        super().__init__(use_pin_memory, use_streams, max_fwd_stash_size, min_offload_size)
+        super().__init__(
+            use_pin_memory,
+            use_streams,
+            max_fwd_stash_size,
+            min_offload_size,
+            directory=directory,
+            keep_bytes=keep_bytes,
+            host_bytes=host_bytes,
+        )
 
 
 def get_act_offloading_ctx_manager(
-    model: nn.Module, enable_activation_offloading: bool, use_streams: bool = True
+    model: nn.Module,
+    enable_activation_offloading: bool,
+    use_streams: bool = True,
+    *,
+    directory: Directory = None,
+    keep_bytes: int = 0,
+    host_bytes: int | None = None,
 ) -> OffloadActivations | contextlib.nullcontext[None]:
     """An offloader that spares the model's output head, or a null context if not enabled."""
     if not enable_activation_offloading:
         return contextlib.nullcontext()
-    offloader = OffloadActivations(use_streams=use_streams)
-    # A tied head is no module itself, and holds one as `linear`.
-    heads = ["output", "output.linear", "decoder.output", "decoder.output.linear", "lm_head"]
-    exempt_first(model, heads, warn=True)
+    offloader = OffloadActivations(
+        use_streams=use_streams, directory=directory, keep_bytes=keep_bytes, host_bytes=host_bytes
+    )
+    exempt_like_torchtune(model)
     return offloader

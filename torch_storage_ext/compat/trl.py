@@ -2,20 +2,10 @@
 
 from torch import nn
 
-from torch_storage_ext.compat._shared import CompatOffloader, NoOpManager, exempt, exempt_first
+from torch_storage_ext.compat._shared import CompatOffloader, Directory, NoOpManager
+from torch_storage_ext.integrations._output_head import exempt_like_trl
 
 __all__ = ["NoOpManager", "OffloadActivations", "get_act_offloading_ctx_manager"]
-
-_HEADS = [
-    "output",
-    "output.linear",
-    "lm_head",
-    "decoder.output",
-    "decoder.lm_head",
-    "final_layer_norm",
-    "ln_f",
-    "head",
-]
 
 
 class OffloadActivations(CompatOffloader):
@@ -30,6 +20,7 @@ class OffloadActivations(CompatOffloader):
         use_streams: Whether copies overlap compute.
         min_offload_size: Storages of fewer bytes stay where they are.
         max_fwd_stash_size: How many storages may be in flight each way.
+        directory, keep_bytes, host_bytes: As for `ActivationOffloader`.
     """
 
     def __init__(
@@ -38,8 +29,20 @@ class OffloadActivations(CompatOffloader):
         use_streams: bool = True,
         min_offload_size: int = 1024,
         max_fwd_stash_size: int = 5,
+        *,
+        directory: Directory = None,
+        keep_bytes: int = 0,
+        host_bytes: int | None = None,
     ) -> None:
-        super().__init__(use_pin_memory, use_streams, max_fwd_stash_size, min_offload_size)
+        super().__init__(
+            use_pin_memory,
+            use_streams,
+            max_fwd_stash_size,
+            min_offload_size,
+            directory=directory,
+            keep_bytes=keep_bytes,
+            host_bytes=host_bytes,
+        )
 
     def update_model_params(self, model: nn.Module) -> None:
         """Has nothing to do: a storage that the model holds is never copied."""
@@ -52,15 +55,20 @@ def get_act_offloading_ctx_manager(
     min_offload_size: int = 1024,
     max_fwd_stash_size: int = 5,
     warn_if_no_head: bool = True,
+    *,
+    directory: Directory = None,
+    keep_bytes: int = 0,
+    host_bytes: int | None = None,
 ) -> OffloadActivations:
     """An offloader that spares the model's output head and, as TRL's does, its Liger modules."""
     offloader = OffloadActivations(
-        use_pin_memory, use_streams, min_offload_size, max_fwd_stash_size
+        use_pin_memory,
+        use_streams,
+        min_offload_size,
+        max_fwd_stash_size,
+        directory=directory,
+        keep_bytes=keep_bytes,
+        host_bytes=host_bytes,
     )
-    # DistributedDataParallel holds the model as `module`. PEFT's wrappers forward attributes.
-    inner = getattr(model, "module", model)
-    exempt_first(inner, _HEADS, warn=warn_if_no_head)
-    for name, module in inner.named_modules():
-        if "liger" in name.lower():
-            exempt(module)
+    exempt_like_trl(model, warn=warn_if_no_head)
     return offloader

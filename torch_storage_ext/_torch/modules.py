@@ -1,0 +1,31 @@
+"""What the trainer integrations need to know about the inside of `nn.Module`."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+# `register_forward_hook` files each hook under a new number, and torch.compile guards on that
+# number, so hooks that came and went with every step would make it compile every step again.
+# torch's own numbers start at 0.
+_HOOK_ID = -1
+
+
+def put_forward_hooks(
+    module: nn.Module, before: Callable[..., None], after: Callable[..., None]
+) -> None:
+    """Gives the module one pair of hooks. `after` is called even if the module raises."""
+    module._forward_pre_hooks[_HOOK_ID] = before
+    module._forward_hooks_always_called[_HOOK_ID] = True
+    module._forward_hooks[_HOOK_ID] = after
+
+
+def take_forward_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.pop(_HOOK_ID, None)
+    module._forward_hooks.pop(_HOOK_ID, None)
+    module._forward_hooks_always_called.pop(_HOOK_ID, None)
+
+
+def is_checkpoint_wrapper(module: nn.Module) -> bool:
+    """Whether this is what FSDP, accelerate and Lightning put around a layer to checkpoint it."""
+    # By name, because not every build of torch can import torch.distributed's algorithms.
+    return type(module).__name__ == "CheckpointWrapper"

@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its trainer, so import only the one that you use."""
