@@ -1,0 +1,137 @@
+"""A memory budget for transformers' `Trainer`, and for the trainers built on it, such as TRL's.
+
+Note [Reaching the trainer]
+~~~~~~~~~~~~~~~~~~~~~~~~~~~
+A callback's events are not enough for this job. None follows an exception, so a block that one
+event opened would stay open on the thread for good. And `on_log` reaches a user's callbacks only
+after the loggers have written. So while training lasts, the callback wraps two methods on the
+trainer object: `training_step`, in a `with` statement, and `log`. The model is never touched.
+A failure between two steps leaves the wrappers on that trainer, where they hold nothing open. They
+go when it next trains.
+
+No event is given the trainer either, so it is found among the callers of `on_train_begin`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from torch_storage_ext.integrations._shared import (
+    BudgetOrLimit,
+    CheckpointingAdvice,
+    as_budget,
+    last_step_metrics,
+    logger,
+)
+
+__all__ = ["MemoryBudgetCallback"]
+
+
+class MemoryBudgetCallback(TrainerCallback):
+    """Runs each training step within a memory budget, and adds its figures to the trainer's logs.
+
+    >>> callback = MemoryBudgetCallback("20GiB")  # Trainer(..., callbacks=[callback])
+
+    Args:
+        budget: A limit, as `MemoryBudget` takes it, or a ready `MemoryBudget` or
+            `ActivationOffloader`. None is what the device can give.
+
+    Attributes:
+        budget: The `MemoryBudget` or `ActivationOffloader`, for its `report()` and `stats`.
+    """
+
+    def __init__(self, budget: BudgetOrLimit = None) -> None:
+        self.budget = as_budget(budget)
+        self._advice = CheckpointingAdvice()
+        self._wrappers = ExitStack()
+        self._has_run_a_step = False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._wrappers.close()  # The last run may have failed between two steps.
+        if getattr(args, "activation_offloading", False):
+            raise ValueError(
+                "MemoryBudgetCallback cannot be used with activation_offloading=True, because "
+                "TRL's own offloader would hide every activation from it. Turn that setting off."
+            )
+        if args.n_gpu > 1:
+            logger.warning(
+                "MemoryBudgetCallback has no effect on the replicas of DataParallel, which run on "
+                "threads of their own. Start one process for each GPU, as torchrun does."
+            )
+        trainer = _calling_trainer(self)
+        self._has_run_a_step = False
+        self._wrap(trainer, "training_step", self._training_step)
+        self._wrap(trainer, "log", self._log)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not self._has_run_a_step:
+            raise RuntimeError(
+                "MemoryBudgetCallback has had no effect, because this trainer does not call its "
+                "training_step method. Put `with budget:` around its forward pass instead."
+            )
+        if state.is_world_process_zero:
+            self._advice.consider(self.budget, kwargs["model"])
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._wrappers.close()
+
+    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_run_a_step = True
+        try:
+            with self.budget:
+                return training_step(*args, **kwargs)
+        except BaseException:
+            self._wrappers.close()  # There will be no on_train_end.
+            raise
+
+    def _log(
+        self, write: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> None:
+        if "loss" in logs:  # Evaluation's logs and the final summary have other keys.
+            logs.update(last_step_metrics(self.budget))
+        write(logs, *args, **kwargs)
+
+    def _wrap(self, trainer: Trainer, name: str, around: Callable[..., Any]) -> None:
+        """See Note [Reaching the trainer]."""
+        method, was_patched = getattr(trainer, name), name in vars(trainer)
+
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self in trainer.callback_handler.callbacks:
+                return around(method, *args, **kwargs)
+            self._wrappers.close()  # The user has removed this callback.
+            return method(*args, **kwargs)
+
+        def unwrap() -> None:
+            if vars(trainer).get(name) is not wrapper:
+                return  # Someone has wrapped it in turn, and that must keep working.
+            if was_patched:
+                setattr(trainer, name, method)
+            else:
+                delattr(trainer, name)
+
+        setattr(trainer, name, wrapper)
+        self._wrappers.callback(unwrap)
+
+
+def _calling_trainer(callback: TrainerCallback) -> Trainer:
+    """See Note [Reaching the trainer]."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and callback in caller.callback_handler.callbacks:
+            return caller
+    raise RuntimeError(
+        "MemoryBudgetCallback works only among the callbacks of a transformers.Trainer. In a loop "
+        "of your own, put `with budget:` around the forward pass."
+    )
