@@ -1,45 +1,124 @@
-"""How the offloader's own cost grows with the number of layers.
+"""What the offloader and the budget cost by themselves, above plain autograd, on the CPU.
 
-The layers are tiny, so that bookkeeping and I/O are all that there is to measure. Each also saves a
-long-lived buffer, which a naive offloader would look at again at every later save.
+    python benchmarks/offload_overhead.py
+
+The tensors are tiny, so that bookkeeping and I/O are all that there is to measure. The modes take
+turns, and the figures are medians over the rounds.
 """
 
+import argparse
 import contextlib
+import functools
 import statistics
 import time
 
 import torch
 
 import torch_storage_ext as tse
+from torch_storage_ext._comparison.arguments import positive
+from torch_storage_ext._comparison.turns import WARM_UP_STEPS
 
-ELEMENTS = 4096
-ROUNDS = 9
+OPS = 1000
+OP_ELEMENTS = 256
+LAYER_ELEMENTS = 4096
 
 
-def step_seconds(context, buffers):
-    hidden = torch.ones(ELEMENTS, requires_grad=True)
-    began = time.perf_counter()
+def step_seconds(context, forward, clock):
+    began = clock()
     with context:
-        for buffer in buffers:
-            hidden = (hidden * buffer).sin()
-        loss = hidden.sum()
+        loss = forward().sum()
     loss.backward()
-    return time.perf_counter() - began
+    return clock() - began
+
+
+def overheads(make_context, forwards, rounds, clock):
+    """For each forward pass, the seconds that its step takes longer than in plain autograd."""
+    contexts = [make_context() for _ in forwards]  # A budget learns from the steps before.
+    taken = [[] for _ in forwards]
+    for _ in range(WARM_UP_STEPS + rounds):
+        for context, forward, seconds in zip(contexts, forwards, taken, strict=True):
+            plain = step_seconds(contextlib.nullcontext(), forward, clock)
+            seconds.append(step_seconds(context, forward, clock) - plain)
+    return [statistics.median(seconds[WARM_UP_STEPS:]) for seconds in taken], contexts
+
+
+def side_ops(count):
+    """Each `neg` saves nothing, and its result dies at once."""
+    source = saving_ops(2)
+    for _ in range(count):
+        source.neg()
+    return source
+
+
+def saving_ops(count):
+    """Each layer is two ops and one saved tensor, which can be rebuilt from the one before it."""
+    hidden = torch.ones(OP_ELEMENTS, requires_grad=True)
+    for _ in range(count):
+        hidden = hidden.neg().sin()
+    return hidden
+
+
+def print_op_costs(rounds):
+    # What a step costs once, such as its plan, is in the first of these and is taken off the rest.
+    forwards = [
+        functools.partial(side_ops, 0),
+        functools.partial(side_ops, OPS),
+        functools.partial(saving_ops, OPS),
+    ]
+    budgets = {"everything fits": "1TiB", "recording recipes": 0}
+    print(f"MemoryBudget, in us of processor time above plain autograd, over {OPS:,} ops:\n")
+    print("| State | An op that saves nothing | A saved tensor | Recomputed, of bytes saved |")
+    print("|---|---|---|---|")
+    for state, limit in budgets.items():
+        make_budget = functools.partial(tse.MemoryBudget, limit, offload=False, min_bytes=0)
+        (fixed, ops, saves), used = overheads(make_budget, forwards, rounds, time.process_time)
+        before = used[-1].stats.bytes_recomputed
+        step_seconds(used[-1], forwards[-1], time.process_time)
+        recomputed = (used[-1].stats.bytes_recomputed - before) / (OPS * OP_ELEMENTS * 4)
+        op_us = (ops - fixed) / OPS * 1e6
+        save_us = (saves - fixed) / OPS * 1e6 - 2 * op_us
+        print(f"| {state} | {op_us:.1f} | {save_us:.1f} | {recomputed:.0%} |", flush=True)
+    print("\nA saved tensor's cost is its pack and unpack, and any dropping and replay.\n")
+
+
+def layers(buffers):
+    """Each layer also saves a long-lived buffer, which a naive engine would look at many times."""
+    hidden = torch.ones(LAYER_ELEMENTS, requires_grad=True)
+    for buffer in buffers:
+        hidden = (hidden * buffer).sin()
+    return hidden
+
+
+def print_growth(rounds):
+    counts = 400, 4000
+    forwards = [
+        functools.partial(layers, [torch.ones(LAYER_ELEMENTS) for _ in range(count)])
+        for count in counts
+    ]
+    offloader, budget = tse.ActivationOffloader, tse.MemoryBudget
+    # Waiting for the disk counts too. Without the disk, processor time is the steadier measure.
+    wall, processor = time.perf_counter, time.process_time
+    contexts = {
+        "ActivationOffloader": (functools.partial(offloader, host_bytes=0), wall),
+        "MemoryBudget, least memory": (functools.partial(budget, 0), wall),
+        "MemoryBudget, offload=False": (functools.partial(budget, 0, offload=False), processor),
+        "MemoryBudget, everything fits": (functools.partial(budget, "1TiB"), processor),
+    }
+    print(f"| Overhead | us a layer, of {counts[0]:,} | of {counts[1]:,} | Ten times the layers |")
+    print("|---|---|---|---|")
+    for name, (make, clock) in contexts.items():
+        (few, many), _ = overheads(functools.partial(make, min_bytes=0), forwards, rounds, clock)
+        each = f"{few / counts[0] * 1e6:.0f} | {many / counts[1] * 1e6:.0f}"
+        print(f"| {name} | {each} | {many / few:.1f}x |", flush=True)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=positive, default=9)
+    rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
-    offloader = tse.ActivationOffloader(min_bytes=0, host_bytes=0)
-    overheads = {400: [], 4000: []}
-    for _ in range(ROUNDS):
-        for layers, taken in overheads.items():
-            buffers = [torch.ones(ELEMENTS) for _ in range(layers)]
-            plain = step_seconds(contextlib.nullcontext(), buffers)
-            taken.append(step_seconds(offloader, buffers) - plain)
-    few, many = map(statistics.median, overheads.values())
-    for layers, seconds in zip(overheads, (few, many), strict=True):
-        print(f"{layers:>5} layers: {seconds:.3f} s, {seconds / layers * 1e6:.0f} us a layer")
-    print(f"ten times the layers: {many / few:.1f}x the overhead")
+    print_op_costs(5 * rounds)  # These steps are short, so more of them cost little.
+    print_growth(rounds)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,21 @@
-"""The models that the offloading benchmarks train: fp32, on the CPU."""
+"""The models that the CPU benchmarks train. They are in fp32, unless the name says autocast."""
 
 import functools
-import sys
-from pathlib import Path
 
 import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
-
-from comparison import Workload
-from finetune import DEFAULT_MODEL, language_loss, language_workload, load_model, with_lora
+from torch_storage_ext._comparison.language import (
+    DEFAULT_MODEL,
+    checkpoint_layers,
+    language_loss,
+    language_workload,
+    load_model,
+    silence_transformers,
+    with_lora,
+)
+from torch_storage_ext._comparison.trainer import Workload
 
 LOSS_CHUNK_TOKENS = 128
 
@@ -34,6 +38,11 @@ def chunked_loss(model, tokens):
     return sum(losses) / len(labels)
 
 
+def autocast_loss(model, tokens):
+    with torch.autocast("cpu", torch.bfloat16):
+        return language_loss(model, tokens)
+
+
 def smollm2(batch=1, length=512, loss=language_loss):
     model = with_lora(load_model(DEFAULT_MODEL))
     return language_workload(model, random_tokens(batch, length), loss)
@@ -48,16 +57,36 @@ def gpt2():
     return language_workload(load_model("openai-community/gpt2").train(), random_tokens(1, 512))
 
 
-def resnet50():
-    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").train()
-    images, labels = torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))
+def gpt2_with_lora():
+    """Its dropout is on. In a full fine-tune this short, gradients would set the peak."""
+    model = with_lora(load_model("openai-community/gpt2"))
+    return language_workload(model, random_tokens(1, 320))
+
+
+def load_classifier(name):
+    silence_transformers()
+    return transformers.AutoModelForImageClassification.from_pretrained(name).train()
+
+
+def image_loss(model, batch):
+    images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
+    return lambda: model(pixel_values=images, labels=labels).loss
+
+
+def vit_with_lora():
+    model = with_lora(load_classifier("google/vit-base-patch16-224"))
+    return Workload(model, image_loss(model, 3), functools.partial(checkpoint_layers, model))
+
+
+def resnet50(batch=16):
+    model = load_classifier("microsoft/resnet-50")
 
     def enable_checkpointing():
         for stage in model.resnet.encoder.stages:
             for block in stage.layers:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
-    return Workload(model, lambda: model(images, labels=labels).loss, enable_checkpointing)
+    return Workload(model, image_loss(model, batch), enable_checkpointing)
 
 
 WORKLOADS = {
@@ -67,4 +96,9 @@ WORKLOADS = {
     "60-layers": functools.partial(smollm2_with_layers, 60),
     "gpt2": gpt2,
     "resnet50": resnet50,
+    # These four take about two seconds a step on two cores, so that a curve of limits is quick.
+    "gpt2-lora": gpt2_with_lora,
+    "vit-lora": vit_with_lora,
+    "resnet50-8": functools.partial(resnet50, batch=8),
+    "smollm2-autocast": functools.partial(smollm2, loss=autocast_loss),
 }

@@ -1,87 +1,72 @@
-"""LoRA-fine-tunes a language model with its activations on disk, then compares the alternatives.
+"""LoRA-fine-tunes a language model within a memory budget, then compares the alternatives.
 
-    python examples/finetune.py [--model NAME_OR_FOLDER] [--text FILE]
+    python examples/finetune.py [--memory 1.5GiB] [--model NAME_OR_FOLDER] [--text FILE]
 
-The offloading itself is the two marked lines in `train`.
+Your own training loop needs only a `tse.MemoryBudget` and the marked line in `train`.
 """
 
 import argparse
 import codecs
 import functools
 import sys
-import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 
+import torch_storage_ext as tse
+
 try:
-    import peft
     import transformers
 
-    from comparison import Workload, compare, cpu_offloader, table
+    from torch_storage_ext._comparison.arguments import positive
+    from torch_storage_ext._comparison.language import (
+        DEFAULT_MODEL,
+        language_loss,
+        load_model,
+        lora_workload,
+        silence_transformers,
+        with_lora,
+    )
+    from torch_storage_ext._comparison.modes import budget_mode
+    from torch_storage_ext._comparison.results import MIB, table
+    from torch_storage_ext._comparison.turns import compare
 except ModuleNotFoundError as error:
     sys.exit(f"This example needs {error.name}: pip install '.[examples]'")
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_SHAPE = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 # Some 2,000 tokens of the Python language reference, which ships with Python.
 DEFAULT_TEXT = " ".join((topics["objects"] + topics["naming"]).split())[:9500]
-
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+COMPARED_BUDGETS = [budget_mode(0.55, offload=False), budget_mode(0.3)]
 
 
-def load_model(name, **shape):
-    """The pretrained model; for None, random weights in the default model's shape."""
-    if name is None:
-        config = transformers.LlamaConfig(**{**DEFAULT_SHAPE, **shape})
-        return transformers.LlamaForCausalLM(config)
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-
-
-def with_lora(model):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself for GPT-2.
-        return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
-
-
-def language_loss(model, tokens):
-    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-
-def language_workload(model, tokens, loss=language_loss):
-    def enable_checkpointing():
-        enable = getattr(model, "activation_checkpointing_enable", None)  # Its newer name.
-        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        model.disable_input_require_grads()  # Only reentrant checkpointing needs them.
-
-    return Workload(model, functools.partial(loss, model, tokens), enable_checkpointing)
-
-
-def lora_workload(name, tokens):
-    return language_workload(with_lora(load_model(name)), torch.tensor(tokens))
-
-
-def train(model, batches, steps):
+def train(model, batches, steps, budget):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    offloader = cpu_offloader()  # <--
     for step in range(steps):
-        with offloader:  # <--
+        with budget:  # <--
             loss = language_loss(model, batches[step % len(batches)])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step + 1:>3}/{steps}  loss {loss.item():.3f}", flush=True)
-    print(f"\n{offloader.stats}\n")
+    print()
+    print(budget.report())
+    print()
+
+
+def tight_budget(model, batch):
+    """A budget with room for a quarter of the activations, which one trial step measures."""
+    least = tse.MemoryBudget(0)
+    with least:
+        loss = language_loss(model, batch)
+    loss.backward()
+    model.zero_grad()
+    activation_bytes = least.stats.bytes_offloaded + least.stats.bytes_recomputed
+    optimizer_bytes = 2 * sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    # The last term is for the code and the small objects that training has yet to bring in.
+    limit_bytes = least.report().peak_bytes + activation_bytes // 4 + optimizer_bytes + 32 * MIB
+    limit = f"{limit_bytes // MIB}MiB"
+    print(f"Using --memory {limit}, which holds about a quarter of the activations", flush=True)
+    return tse.MemoryBudget(limit)
 
 
 def read_text(path):
@@ -90,14 +75,21 @@ def read_text(path):
     return "\n".join(data.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines())
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
+def memory_budget(text):
+    try:
+        return tse.MemoryBudget(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--memory",
+        type=memory_budget,
+        metavar="SIZE",
+        help="the most that the process may hold, such as 1.5GiB (default: a tight limit)",
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
     parser.add_argument("--text", metavar="FILE", help="UTF-8 text to train on")
     parser.add_argument("--steps", type=positive, default=16)
@@ -108,6 +100,7 @@ def main():
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
 
+    silence_transformers()
     torch.manual_seed(0)
     name = options.model
     print(f"Loading {name}", flush=True)
@@ -127,12 +120,17 @@ def main():
         parser.error("the text and --length must each come to at least two tokens")
     batches = torch.tensor(tokens).unfold(0, length, length).unsqueeze(1)
     print(f"Training on {len(batches)} sequence(s) of {length} tokens", flush=True)
-    train(with_lora(model), batches, options.steps)
+    model = with_lora(model)
+    train(model, batches, options.steps, options.memory or tight_budget(model, batches[0]))
     del model
 
-    print("Comparing one forward and backward pass, each mode in a process of its own", flush=True)
+    print(
+        "Comparing the alternatives, each in a process of its own. Sizes are in MiB above the\n"
+        "loaded model, and a budget's limit is a share of plain training's peak.",
+        flush=True,
+    )
     workload = functools.partial(lora_workload, name, batches[0].tolist())
-    print(table(compare(workload, ["plain", "checkpointing", "offloading"], rounds=2)))
+    print(table(compare(workload, COMPARED_BUDGETS, rounds=2)))
 
 
 if __name__ == "__main__":

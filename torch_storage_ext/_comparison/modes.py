@@ -1,0 +1,59 @@
+"""The ways of training that can be compared."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+import torch_storage_ext as tse
+
+
+class Mode(NamedTuple):
+    """One way of training.
+
+    Attributes:
+        name: Its row in a table.
+        checkpointing: Whether each layer is checkpointed.
+        settings: For the offloader or the budget. None if the forward pass runs under neither.
+        share: For a budget, its limit above the loaded model, as a share of plain training's peak.
+    """
+
+    name: str
+    checkpointing: bool = False
+    settings: dict[str, Any] | None = None
+    share: float | None = None
+
+    def hooks(self, limit_bytes: int | None) -> tse.ActivationOffloader | tse.MemoryBudget | None:
+        if self.settings is None:
+            return None
+        if self.share is not None:
+            return tse.MemoryBudget(limit_bytes, **self.settings)
+        # These models train on the CPU. Beside an accelerator, the disk has to be asked for.
+        host_bytes = 0 if torch.accelerator.is_available() else None
+        return tse.ActivationOffloader(host_bytes=host_bytes, **self.settings)
+
+
+def budget_mode(share: float, *, offload: bool = True) -> Mode:
+    name = f"budget {share:.2f}x" + ("" if offload else ", offload=False")
+    return Mode(name, settings={"offload": offload}, share=share)
+
+
+_POOL_ALONE = {"min_bytes": 1 << 50}  # No storage is large enough to leave.
+
+PLAIN = Mode("plain")
+# Much of checkpointing's peak is freed memory that malloc keeps. Over the block pool it has the
+# same allocator as our modes, so that is the baseline to beat.
+BASELINES = [
+    PLAIN,
+    Mode("checkpointing", checkpointing=True),
+    Mode("block pool + checkpointing", checkpointing=True, settings=_POOL_ALONE),
+]
+MODES = {
+    mode.name: mode
+    for mode in [
+        *BASELINES,
+        Mode("offloading", settings={}),
+        Mode("block pool alone", settings=_POOL_ALONE),
+        Mode("offloading, no pool", settings={"block_pool": False}),
+        Mode("offloading + checkpointing", checkpointing=True, settings={}),
+    ]
+}
