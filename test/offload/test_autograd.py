@@ -1,12 +1,15 @@
 """The offloader is invisible: each program gives plain autograd's results and errors."""
 
+import functools
+import inspect
 import threading
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import torch_storage_ext as tse
 from offload_support import (
     Plain,
     assert_same_as_plain,
@@ -411,3 +414,25 @@ def test_dispatch_modes_see_none_of_the_offloaders_copies(device, tmp_path):
         logs.append(log.ops)
     assert context.stats.bytes_restored > 0
     assert logs[0] == logs[1]
+
+
+@pytest.mark.parametrize("budget", [False, True], ids=["offloader", "budget"])
+def test_selective_checkpointing_matches_plain_autograd(budget, device, tmp_path):
+    """A torch that has the flag passes the cache of matrix products through the hooks."""
+    has_flag = "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters
+    flag = {"respect_saved_tensors_hooks": True} if has_flag else {}
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
+
+    def run(context):
+        model, x = mlp(device), leaf(device, 32, 64)
+        with context:
+            loss = checkpoint(model, x + 1, use_reentrant=False, context_fn=contexts, **flag).sum()
+        context.synchronize()
+        loss.backward()
+        return [x.grad, *gradients(model)]
+
+    hooks = tse.MemoryBudget(0, min_bytes=0) if budget else offloader_for(device, tmp_path)
+    assert_same_as_plain(run, hooks)
+    assert hooks.stats.bytes_offloaded == (4 if has_flag else 1) * 32 * 64 * 4
