@@ -30,6 +30,7 @@ format: $(VENV)/.has-dev
 	$(python) -m ruff check --fix-only .
 	$(python) -m ruff format .
 	clang-format -i $(cpp_files)
+	$(python) scripts/write_reference.py > docs/api.md
 
 benchmark: $(VENV)/.has-dev
 	$(python) benchmarks/offload.py $(ARGS)

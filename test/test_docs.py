@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 
 import pytest
 import torch
@@ -46,3 +47,8 @@ def test_docstring_examples_are_right():
             runner.run(test)
     assert runner.tries > 30
     assert runner.failures == 0
+
+
+def test_reference_is_what_the_docstrings_say():
+    written = runpy.run_path(ROOT / "scripts" / "write_reference.py")["reference"]()
+    assert written + "\n" == (ROOT / "docs" / "api.md").read_text(), "run `make format`"
