@@ -298,14 +298,17 @@ void BudgetLane::run_lean(Phase phase) {
   while (tier) {
     const auto record = dearest_to_drop();
     if (!record || (record->rank != kNeverDropped && has_room())) {
-      return;
+      break;
     }
     // What does not fit the window at the end of a block is the first that backward will need.
     if (!outbox_.make_room(tier->window, record->nbytes, /*wait=*/phase != Phase::kBetween)) {
-      return;
+      break;
     }
     offload(*record);
     rank_new_records();
+  }
+  while (plan_.limit_bytes > 0 && outbox_.oldest() && !has_room()) {
+    outbox_.finish_oldest();
   }
 }
 

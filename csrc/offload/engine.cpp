@@ -331,7 +331,7 @@ std::shared_ptr<Lane> Engine::lane_for(c10::Device device) {
     if (setup_.attr("serves")(device).cast<bool>()) {
       auto ledger =
           std::make_shared<Ledger>(device, stats_, is_budget_ ? Reason::kFits : Reason::kNewest);
-      Gauge gauge(device, setup_.attr("allocator_reader")(device));
+      Gauge gauge(device, setup_.attr("allocator_reader")(device), /*essential=*/is_budget_);
       if (is_budget_) {
         lane = std::make_shared<BudgetLane>(
             std::move(ledger),

@@ -12,6 +12,8 @@
 namespace tse::offload {
 namespace {
 
+constexpr double kSecondsBetweenLooks = 1e-3;
+
 // Nothing where the system does not say.
 std::optional<int64_t> resident_bytes() {
 #ifdef __linux__
@@ -51,7 +53,6 @@ Gauge::Reading Gauge::read() {
 
 Gauge::Reading Gauge::read_process() {
   // Asking the system takes longer than a small op, and what is outside the arena changes slowly.
-  constexpr double kSecondsBetweenLooks = 1e-3;
   const auto pool = arena::stats();
   if (const double now = now_seconds(); now >= next_look_seconds_) {
     next_look_seconds_ = now + kSecondsBetweenLooks;
@@ -64,23 +65,48 @@ Gauge::Reading Gauge::read_process() {
   return {pool.live_bytes + outside_arena_bytes_, peak, peak};
 }
 
-Gauge::Reading Gauge::read_accelerator() {
-  auto counts = compat::allocator_counts(device_);
-  if (!counts) {
-    const auto [current, peak, total] = read_allocator_().cast<std::array<int64_t, 3>>();
-    counts = {current, peak, total};
+compat::AllocatorCounts Gauge::read_counts() {
+  if (is_blind_) {
+    return {};
   }
-  const auto before = std::exchange(last_counts_, *counts);
-  const auto current = size_t(counts->current_bytes);
-  if (counts->peak_bytes > before.peak_bytes) {
-    return {current, size_t(counts->peak_bytes), size_t(counts->peak_bytes)};
+  try {
+    if (const auto counts = compat::allocator_counts(device_)) {
+      return *counts;
+    }
+    // Asking Python takes longer than all else that is done for a save.
+    const double now = now_seconds();
+    if (!essential_ && now < next_look_seconds_) {
+      return last_counts_;
+    }
+    next_look_seconds_ = now + 5 * kSecondsBetweenLooks;
+    const auto [current, peak, total] = read_allocator_().cast<std::array<int64_t, 3>>();
+    return {current, peak, total};
+  } catch (const c10::Error&) {
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) {
+      throw;
+    }
+  }
+  TORCH_CHECK(
+      !essential_,
+      "MemoryBudget cannot measure the memory of ",
+      device_,
+      ", because its allocator keeps no statistics. Use ActivationOffloader there.");
+  is_blind_ = true;
+  return {};
+}
+
+Gauge::Reading Gauge::read_accelerator() {
+  const auto counts = read_counts();
+  const auto before = std::exchange(last_counts_, counts);
+  const auto current = size_t(counts.current_bytes);
+  if (counts.peak_bytes > before.peak_bytes) {
+    return {current, size_t(counts.peak_bytes), size_t(counts.peak_bytes)};
   }
   // The worst case is that nothing was freed until all the new allocations had been made.
-  const int64_t worst = before.current_bytes + counts->total_bytes - before.total_bytes;
+  const int64_t worst = before.current_bytes + counts.total_bytes - before.total_bytes;
   return {
-      current,
-      size_t(std::max(std::min(worst, counts->peak_bytes), counts->current_bytes)),
-      current};
+      current, size_t(std::max(std::min(worst, counts.peak_bytes), counts.current_bytes)), current};
 }
 
 void Meter::begin_step() {

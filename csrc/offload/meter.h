@@ -19,9 +19,10 @@ class Gauge {
     size_t certain_peak_bytes;  // The same, but never too high.
   };
 
-  // `read_allocator` serves where the allocator's counts cannot be read from C++.
-  Gauge(c10::Device device, py::object read_allocator)
-      : device_(device), read_allocator_(std::move(read_allocator)) {}
+  // `read_allocator` serves where the allocator's counts cannot be read from C++. A gauge that
+  // only feeds a report is not `essential`: it may read less often, and shows 0 if it cannot read.
+  Gauge(c10::Device device, py::object read_allocator, bool essential)
+      : device_(device), read_allocator_(std::move(read_allocator)), essential_(essential) {}
 
   // Forgets the peaks so far.
   void restart();
@@ -34,9 +35,12 @@ class Gauge {
  private:
   Reading read_process();
   Reading read_accelerator();
+  compat::AllocatorCounts read_counts();
 
   const c10::Device device_;
   const py::object read_allocator_;
+  const bool essential_;
+  bool is_blind_ = false;
   compat::AllocatorCounts last_counts_{};
   int64_t outside_arena_bytes_ = 0;
   double next_look_seconds_ = 0;

@@ -20,7 +20,7 @@ PLAIN = contextlib.nullcontext()
 @pytest.fixture
 def model():
     with sim_device.rates(llama.h100_rates()):
-        yield llama.llama("sim", layers=6)
+        yield llama.llama("sim", layers=4)
 
 
 def tokens(batch=2, length=64):

@@ -346,3 +346,11 @@ def test_device_that_shares_the_hosts_memory_offloads_to_disk():
         == 0
         < setup.host_limit_bytes(torch.device("cuda"))
     )
+
+
+@pytest.mark.sim
+def test_allocator_without_statistics_serves_an_offloader_but_not_a_budget():
+    with sim_device.no_statistics():
+        assert_same_as_plain(lambda context: train(context, "sim"), tse.ActivationOffloader())
+        with pytest.raises(RuntimeError, match="cannot measure the memory of sim:0"):
+            train(tse.MemoryBudget("1GiB"), "sim")

@@ -30,6 +30,7 @@ __all__ = [
     "failing_pinning",
     "host_access",
     "load",
+    "no_statistics",
     "no_streams",
     "now",
     "rates",
@@ -40,6 +41,7 @@ __all__ = [
 
 _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_allow_pinning": (ctypes.c_bool, [ctypes.c_bool]),
+    "sim_allow_statistics": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_streams": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_drain_autograd_threads": (ctypes.c_char_p, []),
     "sim_host_access": (None, [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]),
@@ -177,6 +179,11 @@ def capacity(nbytes):
 def failing_pinning():
     """A block in which each request for pinned memory raises `RuntimeError`."""
     return _setting(_library().sim_allow_pinning, False)
+
+
+def no_statistics():
+    """A block in which the allocator refuses to give statistics, as CUDA's pluggable one does."""
+    return _setting(_library().sim_allow_statistics, False)
 
 
 def no_streams():

@@ -75,6 +75,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     LockedMachine machine;
+    TORCH_CHECK(machine->has_statistics, "this allocator does not support getDeviceStats");
     const BlockCache& memory = machine->device_memory.at(device);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[kAll] = memory.allocations;

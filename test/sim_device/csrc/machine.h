@@ -41,6 +41,7 @@ struct Machine {
   int64_t capacity_bytes = int64_t{80} << 30;  // of each device
   bool can_pin = true;
   bool has_streams = true;
+  bool has_statistics = true;
 
   Machine() {
     for (int device = 0; device < kDevices; ++device) {

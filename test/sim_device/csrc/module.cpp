@@ -78,6 +78,10 @@ bool sim_allow_pinning(bool allowed) {
   return std::exchange(LockedMachine()->can_pin, allowed);
 }
 
+bool sim_allow_statistics(bool allowed) {
+  return std::exchange(LockedMachine()->has_statistics, allowed);
+}
+
 bool sim_allow_streams(bool allowed) {
   return std::exchange(LockedMachine()->has_streams, allowed);
 }
