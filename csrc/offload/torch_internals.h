@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <c10/core/Event.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
@@ -95,6 +96,12 @@ inline bool checkpoint_is_the_caller() {
   return module != nullptr && PyUnicode_Check(module) &&
          PyUnicode_CompareWithASCIIString(module, "torch.utils.checkpoint") == 0;
 }
+
+#if TSE_TORCH_AT_LEAST(2, 16)
+constexpr auto kTimedEvent = c10::EventFlag::TIMING;
+#else
+constexpr auto kTimedEvent = c10::EventFlag::BACKEND_DEFAULT;
+#endif
 
 // torch's pinned allocator keeps what is freed. Before torch 2.9 it cannot be asked not to.
 inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {

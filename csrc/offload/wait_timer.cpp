@@ -1,6 +1,7 @@
 #include "wait_timer.h"
 
 #include "tiers/copy_stream.h"
+#include "torch_internals.h"
 
 namespace tse::offload {
 
@@ -17,7 +18,7 @@ WaitTimer::~WaitTimer() {
 std::unique_ptr<c10::Event> WaitTimer::record() noexcept {
   try {
     if (can_time_ && !birthplace_.is_inherited()) {
-      auto event = std::make_unique<c10::Event>(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+      auto event = std::make_unique<c10::Event>(device_.type(), compat::kTimedEvent);
       event->record(current_stream(device_));
       return event;
     }

@@ -91,7 +91,7 @@ void Costs::learn(size_t key, const Work& work, double seconds) {
 
 void Costs::record(std::unique_ptr<c10::Event>& event) const {
   if (!event) {
-    event = std::make_unique<c10::Event>(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+    event = std::make_unique<c10::Event>(device_.type(), compat::kTimedEvent);
   }
   event->record(current_stream(device_));
 }

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "../torch_internals.h"
+
 namespace tse::offload {
 
 // Making an event is dear, and one may be recorded again as soon as its waits have been queued.
@@ -141,8 +143,8 @@ std::shared_ptr<Transfer> CopyStream::copy(
   const size_t nbytes = buffer.nbytes;
   std::unique_ptr<Timing> timing;
   if (out && nbytes > largest_timed_bytes_ + largest_timed_bytes_ / 4) {
-    constexpr auto kTimed = c10::EventFlag::BACKEND_DEFAULT;
-    timing.reset(new Timing{{device.type(), kTimed}, {device.type(), kTimed}, nbytes});
+    timing.reset(new Timing{
+        {device.type(), compat::kTimedEvent}, {device.type(), compat::kTimedEvent}, nbytes});
     timing->began.record(*stream_);
     largest_timed_bytes_ = nbytes;
   }
