@@ -75,6 +75,7 @@ def texts(length, seed=0):
 
 
 def reward(completion_ids, **kwargs):
+    assert not hooks_are_on()  # Generating and scoring would only be slower inside the block.
     return [float(sum(ids)) for ids in completion_ids]
 
 
@@ -137,7 +138,7 @@ def losses(trainer):
 
 def assert_trainer_is_as_it_was(trainer, budget):
     assert_nothing_is_left(budget, trainer.model)
-    assert not {"training_step", "log"} & vars(trainer).keys()
+    assert not {"training_step", "_prepare_inputs", "log"} & vars(trainer).keys()
 
 
 class At(TrainerCallback):
@@ -250,6 +251,15 @@ def test_error_in_a_step_leaves_nothing_behind(phase, error, plain_weights, tmp_
     trainer.train()
     assert_identical(trainer.model.state_dict(), plain_weights)
     assert moved_bytes(budget) > before
+
+
+def test_error_in_generation_leaves_nothing_behind(tmp_path):
+    budget = lean_budget(tmp_path)
+    trainer = make_trainer("GRPO", tmp_path, [MemoryBudgetCallback(budget)])
+    trainer.reward_funcs[0] = lambda **_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert_trainer_is_as_it_was(trainer, budget)
 
 
 @pytest.mark.parametrize("keeps_the_callback", [True, False])

@@ -4,16 +4,17 @@ Note [Reaching the trainer]
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~
 A callback's events are not enough for this job. None follows an exception, so a block that one
 event opened would stay open on the thread for good. And `on_log` reaches a user's callbacks only
-after the loggers have written. So while training lasts, the callback wraps two methods on the
-trainer object: `training_step`, in a `with` statement, and `log`. The model is never touched.
-A failure between two steps leaves the wrappers on that trainer, where they hold nothing open. They
-go when it next trains.
+after the loggers have written. So while training lasts, the callback wraps methods on the trainer
+object: `training_step` in a `with` statement, `_prepare_inputs` to step out of it, and `log`. The
+model is never touched. A failure between two steps leaves the wrappers on that trainer, where they
+hold nothing open. They go when it next trains.
 
 No event is given the trainer either, so it is found among the callers of `on_train_begin`.
 """
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -48,7 +49,9 @@ class MemoryBudgetCallback(TrainerCallback):
         self.budget = as_budget(budget)
         self._advice = CheckpointingAdvice()
         self._wrappers = ExitStack()
+        self._block = ExitStack()
         self._has_run_a_step = False
+        self._thread_in_block: int | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -67,6 +70,7 @@ class MemoryBudgetCallback(TrainerCallback):
         trainer = _calling_trainer(self)
         self._has_run_a_step = False
         self._wrap(trainer, "training_step", self._training_step)
+        self._wrap(trainer, "_prepare_inputs", self._prepare_inputs)
         self._wrap(trainer, "log", self._log)
 
     def on_step_end(
@@ -88,11 +92,27 @@ class MemoryBudgetCallback(TrainerCallback):
     def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_run_a_step = True
         try:
-            with self.budget:
+            with self._block:
+                self._enter_block()
                 return training_step(*args, **kwargs)
         except BaseException:
             self._wrappers.close()  # There will be no on_train_end.
             raise
+
+    def _prepare_inputs(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """GRPO and its kin generate here, and a block would slow down each of those small ops."""
+        if self._thread_in_block != threading.get_ident():
+            return prepare(*args, **kwargs)
+        self._block.close()
+        try:
+            return prepare(*args, **kwargs)
+        finally:
+            self._enter_block()
+
+    def _enter_block(self) -> None:
+        self._block.enter_context(self.budget)
+        self._block.callback(setattr, self, "_thread_in_block", None)
+        self._thread_in_block = threading.get_ident()
 
     def _log(
         self, write: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
