@@ -1,12 +1,12 @@
 """How to wrap a tensor in each subclass that torch and torchao ship.
 
-Run as a script, this prints the table of findings in docs/testing.md.
+Run as a script, this prints the table in docs/testing.md, and each full report to stderr.
 """
 
 import argparse
 import functools
+import sys
 import time
-from collections import defaultdict
 
 import torch
 import torch.distributed as dist
@@ -70,33 +70,25 @@ CLASSES = {
     "Int8Tensor": int8,
     "NF4Tensor": nf4,
 }
-MOST_OPS_SHOWN = 6
+CHECKS = ["gradient", "serialization"]
+KINDS = ["crash", "error", "value", "alias", "identity", "metadata", "version", *CHECKS]
 
 
-def table_rows(name, report):
-    ops_by_cause = defaultdict(set)
-    for finding in report.findings:
-        suffix = "_" if finding.variant == "inplace" and not finding.op.endswith("_") else ""
-        suffix = "(out=)" if finding.variant.startswith("out") else suffix
-        ops_by_cause[f"{finding.kind}: {finding.cause}"].add(finding.op + suffix)
-    label = f"{name}: {report.differing:,} of {report.checked:,} calls differ"
-    for cause, ops in sorted(ops_by_cause.items()) or [("none", ())]:
-        shown = ", ".join(
-            f"`{op}`" for op in sorted(ops, key=lambda op: (len(op), op))[:MOST_OPS_SHOWN]
-        )
-        rest = f" and {len(ops) - MOST_OPS_SHOWN} more" if len(ops) > MOST_OPS_SHOWN else ""
-        yield f"| {label} | {cause} | {shown}{rest} |"
-        label = ""
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CLASSES, default=CLASSES)
-    print("| Class | Fault | Ops |\n|---|---|---|")
-    seconds = {}
+    print_row("Class", "Calls compared", *KINDS)
+    print("|---" * (2 + len(KINDS)) + "|")
     for name in parser.parse_args().only:
         start = time.perf_counter()
-        report = check_subclass(CLASSES[name])
-        seconds[name] = time.perf_counter() - start
-        print(*table_rows(name, report), sep="\n", flush=True)
-    print(f"\ntorch {torch.__version__}:", ", ".join(f"{k} {s:.0f} s" for k, s in seconds.items()))
+        report = check_subclass(CLASSES[name], checks=CHECKS)
+        ops = [{f.op for f in report.findings if f.kind == kind} for kind in KINDS]
+        print_row(name, f"{report.checked:,}", *(str(len(each)) for each in ops))
+        seconds = time.perf_counter() - start
+        print(
+            f"{name} on torch {torch.__version__}, {seconds:.0f} s\n\n{report}\n", file=sys.stderr
+        )
