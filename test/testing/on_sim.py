@@ -13,7 +13,7 @@ class OnDevice(WrapperTensor):
 
 @OnDevice.implements(aten.sin.default)
 def wrong_on_the_device_only(func, tensor):
-    return NotImplemented if tensor.is_cpu else OnDevice(tensor.inner.cos())
+    return NotImplemented if tensor.is_cpu else tensor.cos()
 
 
 @OnDevice.implements(aten.tanh_backward.default)
