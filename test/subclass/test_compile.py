@@ -165,3 +165,9 @@ def test_a_model_with_wrapped_parameters_exports():
     model.weight = torch.nn.Parameter(Mine(torch.eye(2)))
     x = torch.randn(3, 2)
     assert values(torch.export.export(model, (x,), strict=False).module()(x)) == x.tolist()
+
+
+@pytest.mark.parametrize("make", [scaled, lambda *size: Mine(torch.ones(size))])
+def test_empty_wrapper_can_be_an_input(make):
+    compiled = torch.compile(lambda w: w @ torch.ones(0, 2), backend="aot_eager", fullgraph=True)
+    assert compiled(make(3, 0)).tolist() == [[0, 0]] * 3

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import torch_storage_ext as tse
-from subclass.kinds import Mine, Scaled, scaled
+from subclass.kinds import Mine, Rows, Scaled, scaled
 
 aten = torch.ops.aten
 
@@ -194,3 +194,15 @@ def test_another_subclass_still_gets_its_torch_function():
 def test_only_a_composite_op_may_be_named_by_its_function():
     with pytest.raises(TypeError, match="not <function relu"):
         tse.WrapperTensor.implements(F.relu)
+
+
+def test_override_and_encode_may_call_the_constructor_in_forward_mode():
+    class Own(tse.WrapperTensor):
+        pass
+
+    Own.implements(aten.neg)(lambda func, tensor: Own(func(tensor.inner)))
+    with forward_ad.dual_level():
+        negated = forward_ad.unpack_dual(-Own(forward_ad.make_dual(torch.ones(2), torch.ones(2))))
+        assert negated.primal.tolist() == negated.tangent.tolist() == [-1, -1]
+        written = forward_ad.make_dual(Rows.of(-torch.ones(1, 2)), torch.ones(1, 2)).abs_()
+        assert [each.tolist() for each in forward_ad.unpack_dual(written)] == [[[1, 1]], [[-1, -1]]]

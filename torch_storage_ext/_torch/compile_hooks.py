@@ -87,6 +87,12 @@ def _describe_code(function: Any) -> Any:
     return code.co_code, code.co_names, list(map(_describe_code, code.co_consts))
 
 
+def is_empty_fake(inner: Tensor, size: Any) -> bool:
+    """Whether a wrapper of this size is an empty fake. torch.compile resizes such a storage."""
+    is_empty = size is not None and any(type(length) is int and length == 0 for length in size)
+    return is_empty and isinstance(inner, torch._subclasses.FakeTensor)
+
+
 def equate_layouts(inner: Tensor, size: Any, stride: Any) -> None:
     """Tells torch 2.6, one symbol at a time, that a wrapper's fake has its inner tensor's layout.
 

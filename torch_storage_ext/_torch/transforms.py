@@ -10,7 +10,10 @@ from torch.autograd import forward_ad
 
 
 def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    """Below autograd, as inside `__torch_dispatch__`, there are no tangents to ask for."""
+    return forward_ad._current_level >= 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.AutogradFunctionality
+    )
 
 
 def in_transform() -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch import composites, transforms, wrappers
-from torch_storage_ext._torch.compile_hooks import CompileHooks, equate_layouts
+from torch_storage_ext._torch.compile_hooks import CompileHooks, equate_layouts, is_empty_fake
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.subclass import _composites, _gradients, _writes, routes
 from torch_storage_ext.subclass._form import Form, LazyView, follow_inner
@@ -194,6 +194,8 @@ class WrapperTensor(CompileHooks, GuardedTensor):
             equate_layouts(only, size, stride)
             if type(only) is Tensor:  # One that was stored may have come back with other strides.
                 follow_inner(wrapper, only)
+        elif is_empty_fake(first := parts[cls.inner_names[0]], size):
+            _C.shadow_inner(wrapper, first)  # A guarded storage would refuse to be resized.
         return wrapper
 
     def _inner_with_same_layout(self) -> Tensor | None:
