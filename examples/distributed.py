@@ -1,8 +1,8 @@
-"""Offloading under DistributedDataParallel and FSDP2, checked against the same step without it.
+"""Offloading and recomputation under DDP and FSDP2, each checked against the plain step.
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/distributed.py [--directory DIR]
 
-Each rank makes its own offloader. They may share a directory, as spill files have no names.
+Each rank has its own offloader or budget. They may share a directory, as spill files have no names.
 """
 
 import argparse
@@ -19,13 +19,17 @@ from torch.distributed.tensor import DTensor
 
 import torch_storage_ext as tse
 
-LAYERS, WIDTH, BATCH = 4, 512, 64
+BLOCKS, DEPTH, WIDTH, BATCH, PASSES = 2, 3, 512, 64, 2
+
+
+def make_block():
+    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(DEPTH)]
+    return nn.Sequential(*layers)
 
 
 def make_model():
     torch.manual_seed(0)
-    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(LAYERS)]
-    return nn.Sequential(*layers)
+    return nn.Sequential(*(make_block() for _ in range(BLOCKS)))
 
 
 def ddp():
@@ -39,12 +43,14 @@ def fsdp2():
     return model
 
 
-def gradients(model, batch, offloader=None):
-    with offloader or contextlib.nullcontext():
-        loss = model(batch).sum()
-    if offloader:
-        offloader.synchronize()  # Only so that the byte count below is exact.
-    loss.backward()
+def gradients(model, batch, context=None):
+    """Those of two passes, added up."""
+    for _ in range(PASSES):
+        with context or contextlib.nullcontext():
+            loss = model(batch).sum()
+        if context:
+            context.synchronize()  # Only so that the byte counts below are exact.
+        loss.backward()
     found = [parameter.grad for parameter in model.parameters()]
     return [grad.to_local() if isinstance(grad, DTensor) else grad for grad in found]
 
@@ -57,20 +63,25 @@ def main():
     rank = dist.get_rank()
     batch = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(rank))
     # The input of every Linear and GELU but the first, which the caller holds.
-    activation_bytes = (2 * LAYERS - 1) * batch.nbytes
+    activation_bytes = PASSES * (2 * BLOCKS * DEPTH - 1) * batch.nbytes
     # FSDP2 does not run on the CPU in torch 2.6.
     for parallelize in (ddp, fsdp2) if torch.__version__ >= "2.7" else (ddp,):
-        offloader = tse.ActivationOffloader(directory=options.directory)
         expected = gradients(parallelize(), batch)
-        actual = gradients(parallelize(), batch, offloader)
-        identical = all(map(torch.equal, actual, expected))
-        print(
-            f"rank {rank} {parallelize.__name__}: "
-            f"gradients {'identical' if identical else 'DIFFERENT'}, "
-            f"offloaded {offloader.stats.bytes_offloaded} of {activation_bytes} activation bytes\n",
-            end="",  # One write, so that the ranks' lines do not mix.
-            flush=True,
-        )
+        contexts = {
+            "offloader": tse.ActivationOffloader(directory=options.directory),
+            "budget": tse.MemoryBudget(0, directory=options.directory),
+            "budget without offloading": tse.MemoryBudget(0, offload=False),
+        }
+        for name, context in contexts.items():
+            identical = all(map(torch.equal, gradients(parallelize(), batch, context), expected))
+            print(
+                f"rank {rank} {parallelize.__name__} {name}: "
+                f"gradients {'identical' if identical else 'DIFFERENT'}, "
+                f"offloaded {context.stats.bytes_offloaded} and recomputed "
+                f"{context.stats.bytes_recomputed} of {activation_bytes} activation bytes\n",
+                end="",  # One write, so that the ranks' lines do not mix.
+                flush=True,
+            )
     dist.barrier()
     dist.destroy_process_group()
 

@@ -17,4 +17,4 @@ export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc OMP_NUM_THREADS=1
 # --capture=sys lets a report reach the terminal. The tests left out depend on malloc, which
 # the sanitizer replaces, or count page faults, to which it adds its own.
 LD_PRELOAD=$preload "$python" -m pytest -q --capture=sys -k "not leak and not flat and not without_faults and not reuse_an_address" "$@" \
-  test/test_storage*.py test/test_identity.py test/offload test/subclass
+  test/test_storage*.py test/test_identity.py test/offload test/budget test/subclass

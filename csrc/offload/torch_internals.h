@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/Event.h>
@@ -68,6 +69,11 @@ bool function_is_saving(const NodePointer& node) {
   const auto& function = *reinterpret_cast<THPFunction*>(object.ptr());
   return !function.has_freed_buffers &&
          function.saved_variables.size() < function.saved_variables.capacity();
+}
+
+// How many pairs of saved-tensor hooks this thread has set. Only the innermost is called.
+inline size_t saved_tensors_hooks_depth() {
+  return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
 }
 
 // -1 outside a backward pass.
@@ -172,7 +178,8 @@ inline uint64_t precision_settings() {
 #if TSE_TORCH_AT_LEAST(2, 10)
   for (const auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
     for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
-      add(context.float32Precision(backend, op));
+      const auto precision = context.float32Precision(backend, op);
+      add(precision == at::Float32Precision::NONE ? at::Float32Precision::IEEE : precision);
     }
   }
 #elif TSE_TORCH_AT_LEAST(2, 9)

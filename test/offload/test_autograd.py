@@ -325,17 +325,17 @@ def step_the_optimizer(context, device):
     return loss
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        edit_then_drop,
-        edit_through_a_view,
-        edit_an_output,
-        edit_after_the_storage_has_left,
-        edit_while_paused,
-        step_the_optimizer,
-    ],
-)
+EDITS = [
+    edit_then_drop,
+    edit_through_a_view,
+    edit_an_output,
+    edit_after_the_storage_has_left,
+    edit_while_paused,
+    step_the_optimizer,
+]
+
+
+@pytest.mark.parametrize("edit", EDITS)
 def test_in_place_edit_before_backward_raises(edit, device, tmp_path):
     for context in (Plain(), offloader_for(device, tmp_path)):
         with context:

@@ -1,5 +1,6 @@
 """Several ranks, and the tensor subclasses of distributed and quantized training."""
 
+import re
 import socket
 
 import pytest
@@ -21,11 +22,25 @@ def test_ddp_and_fsdp2_ranks_share_a_directory_and_copy_no_parameter(tmp_path):
         *("--directory", tmp_path),
         env={"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
     )
-    assert sorted(line for line in process.stdout.splitlines() if line.startswith("rank")) == [
-        f"rank {rank} {kind}: gradients identical, offloaded 917504 of 917504 activation bytes"
-        for rank in (0, 1)
-        for kind in (("ddp", "fsdp2") if torch.__version__ >= "2.7" else ("ddp",))
-    ]
+    reports = {
+        (rank, kind, context): tuple(map(int, counts))
+        for rank, kind, context, *counts in re.findall(
+            r"^rank (\d) (\w+) (.+): gradients identical, "
+            r"offloaded (\d+) and recomputed (\d+) of (\d+)",
+            process.stdout,
+            re.MULTILINE,
+        )
+    }
+    for rank in "01":
+        for kind in ("ddp", "fsdp2") if torch.__version__ >= "2.7" else ("ddp",):
+            offloaded, recomputed, total = reports[rank, kind, "offloader"]
+            assert (offloaded, recomputed) == (total, 0)
+            offloaded, recomputed, _ = reports[rank, kind, "budget"]
+            assert 0 < offloaded < total
+            assert recomputed > 0
+            offloaded, with_products, _ = reports[rank, kind, "budget without offloading"]
+            assert offloaded == 0
+            assert with_products > recomputed
 
 
 @pytest.fixture

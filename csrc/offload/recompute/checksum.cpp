@@ -1,7 +1,10 @@
 #include "checksum.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/sum.h>
 #include <c10/core/StreamGuard.h>
+
+#include <cmath>
 
 #include "../backward_pass.h"
 #include "../tiers/copy_stream.h"
@@ -37,11 +40,22 @@ void compare_all(int pass, bool succeeded) {
   }
 }
 
+int64_t prime_from(int64_t number) {
+  for (int64_t factor = 2; factor * factor <= number; ++factor) {
+    if (number % factor == 0) {
+      return prime_from(number + 1);
+    }
+  }
+  return number;
+}
+
 }  // namespace
 
+// The words are cut into squares, which are added up, and the result is the sums of that square's
+// rows and columns. Its side is a prime that grows with the range, so rows of a weight that change
+// places land elsewhere in it. Sums of an odd length also show that every sign has been flipped.
 at::Tensor checksum(const c10::Storage& storage, size_t start, size_t stop) {
-  // Words are added up in columns. A prime number of them makes rows that have changed places show.
-  constexpr int64_t kColumns = 61;
+  constexpr int64_t kSquares = 32, kMinSide = 31;
   const auto first_address = uintptr_t(storage.data()) + start;
   const size_t lowest_bits = first_address | start | stop;
   const auto word = lowest_bits % 8 == 0   ? at::kLong
@@ -50,14 +64,21 @@ at::Tensor checksum(const c10::Storage& storage, size_t start, size_t stop) {
                                            : at::kByte;
   const auto offset = int64_t(start / c10::elementSize(word));
   const auto words = int64_t((stop - start) / c10::elementSize(word));
-  const int64_t rows = words / kColumns, rest = words % kColumns;
+  const int64_t side = prime_from(std::max(int64_t(std::sqrt(words / kSquares)), kMinSide));
+  const int64_t area = side * side, rest = words % area;
   const OwnOps own;
   const py::gil_scoped_release no_gil;
-  auto sums = tensor_on(storage, word, {rows, kColumns}, {kColumns, 1}, offset).sum(0, false, word);
+  auto square =
+      tensor_on(storage, word, {words / area, area}, {area, 1}, offset).sum(0, false, word);
   if (rest > 0) {
-    sums.narrow(0, 0, rest).add_(tensor_on(storage, word, {rest}, {1}, offset + words - rest));
+    square.narrow(0, 0, rest).add_(tensor_on(storage, word, {rest}, {1}, offset + words - rest));
   }
-  return sums.to(at::kLong);
+  const auto sums = square.new_empty({2 * side}, at::kLong);
+  for (const int64_t dim : {0, 1}) {
+    auto half = sums.narrow(0, dim * side, side);
+    at::sum_out(half, square.view({side, side}), dim);
+  }
+  return sums;
 }
 
 bool is_same_checksum(const at::Tensor& a, const at::Tensor& b) {

@@ -5,7 +5,7 @@
 
 namespace tse::offload {
 
-// A few hundred bytes on the storage's device. It reads the range once, and the host does not wait.
+// A small tensor on the storage's device. It reads the range once, and the host does not wait.
 at::Tensor checksum(const c10::Storage& storage, size_t start, size_t stop);
 
 // The host waits for the answer.

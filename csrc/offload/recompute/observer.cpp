@@ -10,8 +10,14 @@ namespace {
 
 enum class Inside { kNothing, kOp, kOpaqueCall };
 
+struct Subscription {
+  const OpListener* address;
+  std::weak_ptr<OpListener> listener;
+  size_t hooks_depth;  // With the listener's own saved-tensor hooks on top.
+};
+
 struct ObservedThread {
-  std::vector<std::pair<const OpListener*, std::weak_ptr<OpListener>>> listeners;
+  std::vector<Subscription> listeners;
   at::CallbackHandle callback = 0;
   Inside inside = Inside::kNothing;
 };
@@ -28,12 +34,18 @@ struct CallContext final : at::ObserverContext {
 template <typename Body>
 void with_gil_and_errors_deferred(Body body) {
   const py::gil_scoped_acquire gil;
+  const py::error_scope keeps_the_current_exception;  // That of a custom Function that has failed.
   try {
     body();
   } catch (...) {
     torch::translate_exception_to_python(std::current_exception());
     python::raise_later();
   }
+}
+
+// A boxed call shows its caller's whole stack, and TorchScript keeps other values on that.
+c10::ArrayRef<c10::IValue> top_of(c10::ArrayRef<c10::IValue> stack, size_t count) {
+  return stack.slice(stack.size() - std::min(count, stack.size()));
 }
 
 // Autocast calls the op again with the arguments that it has cast.
@@ -77,9 +89,14 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
     return nullptr;
   }
   const OpInfo* op = describe_op(function);
-  const c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
-  if (op && (op->is_view || (op->is_composite && op->written_arguments.empty()))) {
+  // Autograd announces `aten::detach` a second time, under a name that would count as opaque.
+  if (op ? op->is_view || (op->is_composite && op->written_arguments.empty())
+         : std::string_view(function.name()) == "detach") {
     return nullptr;
+  }
+  c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
+  if (op) {
+    inputs = top_of(inputs, op->handle.schema().arguments().size());
   }
   const bool is_outermost = observed.inside == Inside::kNothing && at::GradMode::is_enabled();
   if (op && is_outermost && autocast_will_call_again(*op, inputs)) {
@@ -88,7 +105,9 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
 
   auto context = is_outermost ? std::make_unique<CallContext>() : nullptr;
   const bool is_opaque = !op || (is_outermost && (op->is_composite || !runs_plainly(inputs)));
-  if (is_opaque || !op->written_arguments.empty()) {
+  const bool updates_statistics =
+      op && op->training_argument && inputs[*op->training_argument].toBool();
+  if (is_opaque || updates_statistics || !op->written_arguments.empty()) {
     with_gil_and_errors_deferred([&] {
       if (!op) {
         // A kernel can write with no op and no version bump, so trust nothing that this touches.
@@ -96,6 +115,10 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
           distrust(tensor.unsafeGetTensorImpl()->unsafe_storage());
         });
         return;
+      }
+      if (updates_statistics) {
+        announce_write(inputs[*op->training_argument - 2]);
+        announce_write(inputs[*op->training_argument - 1]);
       }
       for (const size_t index : op->written_arguments) {
         auto overwritten = announce_write(inputs[index]);
@@ -108,6 +131,8 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
   if (context) {
     context->call.op = is_opaque ? nullptr : op;
     context->call.inputs = inputs.vec();
+    context->call.has_foreign_hooks =
+        compat::saved_tensors_hooks_depth() != observed.listeners.back().hooks_depth;
     observed.inside = is_opaque ? Inside::kOpaqueCall : Inside::kOp;
   }
   return context;
@@ -126,13 +151,16 @@ void on_return(const at::RecordFunction& function, at::ObserverContext* untyped)
     OpCall call = std::move(context.call);
     call.name = function.name();
     call.outputs = function.outputs();
+    if (call.op) {
+      call.outputs = top_of(call.outputs, call.op->handle.schema().returns().size());
+    }
     std::optional<c10::Device> device;
     for_each_tensor(
         call.op ? call.outputs : c10::ArrayRef(call.inputs), [&](const at::Tensor& tensor) {
           device = device && !device->is_cpu() ? device : tensor.device();
         });
     const auto listener =
-        observed.listeners.empty() ? nullptr : observed.listeners.back().second.lock();
+        observed.listeners.empty() ? nullptr : observed.listeners.back().listener.lock();
     if (listener && device && std::uncaught_exceptions() == 0) {
       call.device = *device;
       listener->on_op(call);
@@ -150,19 +178,20 @@ void start_observing(const std::shared_ptr<OpListener>& listener) {
             .needsOutputs(true)
             .scopes({at::RecordScope::FUNCTION}));
   }
-  observed.listeners.emplace_back(listener.get(), listener);
+  observed.listeners.push_back({listener.get(), listener, compat::saved_tensors_hooks_depth() + 1});
   begin_tracking();
 }
 
 void stop_observing(const OpListener* listener) {
   auto& listeners = observed.listeners;
   const auto last = std::find_if(listeners.rbegin(), listeners.rend(), [&](const auto& entry) {
-    return entry.first == listener;
+    return entry.address == listener;
   });
   listeners.erase(std::next(last).base());
   if (listeners.empty()) {
     at::removeCallback(observed.callback);
   }
+  Contents::collect();  // What the block's last ops saved can be dropped only if it is ours by now.
   end_tracking();
 }
 

@@ -17,6 +17,8 @@ struct OpInfo {
   bool is_composite = false;  // It only calls other ops, which are observed in its place.
   bool is_in_place = false;   // It writes to its first argument and to no other.
   c10::SmallVector<size_t, 1> written_arguments;
+  // For batch norm, the argument `training`. If it is true, the two before it are written to.
+  std::optional<size_t> training_argument;
 
   bool is_replayable = false;  // Pure, and gives the same bits each time.
   // Its library picks an algorithm at run time, so each replay is compared with the original.
@@ -37,6 +39,7 @@ struct OpCall {
   std::vector<c10::IValue> inputs;
   c10::ArrayRef<c10::IValue> outputs;
   c10::Device device = c10::kCPU;
+  bool has_foreign_hooks = false;  // What it saved went to saved-tensor hooks of the user's.
   // For an op that works in place, what its first argument held before, if that was known.
   std::shared_ptr<Value> overwritten;
 };
@@ -48,7 +51,8 @@ class OpListener {
   virtual void on_op(OpCall& call) = 0;
 };
 
-// These are about the calling thread, and nest. Only the innermost listener is told.
+// These are about the calling thread, and nest. Only the innermost listener is told. It is to set
+// its saved-tensor hooks next.
 void start_observing(const std::shared_ptr<OpListener>& listener);
 void stop_observing(const OpListener* listener);
 

@@ -40,6 +40,10 @@ OpInfo learn_op(const c10::OperatorHandle& handle) {
       op.written_arguments.push_back(i);
     }
   }
+  const auto mean = schema.argumentIndexWithName("running_mean");
+  if (mean && schema.argumentIndexWithName("training") == *mean + 2) {
+    op.training_argument = *mean + 2;
+  }
   const bool is_functional = op.written_arguments.empty();
   const bool returns_alias = !schema.returns().empty() && schema.returns()[0].alias_info();
   op.is_composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);

@@ -22,6 +22,14 @@ const Draft::Binding* find_binding(
   return found == bindings.end() ? nullptr : &*found;
 }
 
+// The storage may have been allocated on another stream, whose owner knows nothing of the replay.
+void keep_for_stream(const c10::Storage& storage, c10::Stream stream) {
+  if (storage.device() == stream.device() && !stream.device().is_cpu()) {
+    c10::impl::getDeviceGuardImpl(stream.device_type())
+        ->recordDataPtrOnStream(storage.data_ptr(), stream);
+  }
+}
+
 bool can_be_source(const Record& source, const Record& dropped, const Operand& operand) {
   const bool has_range =
       !source.copy || (source.start <= operand.start && operand.stop <= source.stop);
@@ -130,17 +138,11 @@ class Program final : public Rebuilder {
   Arrival rebuild() override {
     const c10::Stream home = stream();
     const c10::StreamGuard on_stream(home);
-    const char* changed = NumericSettings::now(home.device()).difference(steps_[0]->settings);
-    TORCH_CHECK(
-        changed == nullptr,
-        "MemoryBudget cannot recompute an activation, because a global setting has changed since "
-        "the forward pass: ",
-        changed,
-        ".",
-        kRemedy);
+    check_settings();
     std::vector<c10::Storage> sources;
     for (const auto& pin : pins_) {
       sources.push_back(std::shared_ptr(pin->record)->load());
+      keep_for_stream(sources.back(), home);
     }
     std::vector<c10::Stack> results(steps_.size());
     for (size_t step = 0; step < steps_.size(); ++step) {
@@ -212,27 +214,31 @@ class Program final : public Rebuilder {
     return steps_[0]->stream;
   }
 
-  c10::Storage checked_outside(const Operand& operand, const OpInfo& op) const {
-    const OutsideInput& input = *operand.outside;
-    if (input.clone) {
-      return input.clone;
-    }
-    const c10::Storage storage(input.storage.lock());
-    const auto problem = [&](const char* what) {
-      return c10::str(
-          "MemoryBudget cannot recompute an activation, because a tensor of shape ",
-          c10::IntArrayRef(operand.sizes),
-          " that ",
-          op.handle.schema().name(),
-          " read in the forward pass has been ",
-          what,
-          " since.",
+  void check_settings() const {
+    const auto now = NumericSettings::now(stream().device());
+    for (const auto& step : steps_) {
+      const char* changed = now.difference(step->settings, *step->op);
+      TORCH_CHECK(
+          changed == nullptr,
+          "MemoryBudget cannot recompute an activation, because a global setting has changed since "
+          "the forward pass: ",
+          changed,
+          ".",
           kRemedy);
-    };
-    TORCH_CHECK(storage.nbytes() >= input.stop, problem("freed"));
-    require_same_checksum(
-        input.checksum, checksum(storage, input.start, input.stop), problem("modified in place"));
-    return storage;
+    }
+  }
+
+  static std::string outside_problem(
+      const Recipe& recipe, const Operand& operand, const char* what) {
+    return c10::str(
+        "MemoryBudget cannot recompute an activation, because a tensor of shape ",
+        c10::IntArrayRef(operand.sizes),
+        " that ",
+        recipe.op->handle.schema().name(),
+        " read in the forward pass has been ",
+        what,
+        " since.",
+        kRemedy);
   }
 
   c10::Stack run(
@@ -246,10 +252,16 @@ class Program final : public Rebuilder {
         argument = argument.toTensorList().copy();
       }
     }
+    std::vector<std::pair<const Operand*, c10::Storage>> to_check;
     for (const Operand& operand : recipe.operands) {
-      c10::Storage storage = operand.snapshot;
-      if (operand.outside) {
-        storage = checked_outside(operand, *recipe.op);
+      const Snapshot& snapshot = operand.outside ? operand.outside->snapshot : operand.snapshot;
+      c10::Storage storage = snapshot.storage;
+      const int64_t offset = storage ? snapshot.offset : operand.offset;
+      if (operand.outside && !storage) {
+        storage = c10::Storage(operand.outside->storage.lock());
+        TORCH_CHECK(storage.nbytes() >= operand.stop, outside_problem(recipe, operand, "freed"));
+        keep_for_stream(storage, recipe.stream);
+        to_check.emplace_back(&operand, storage);
       } else if (operand.value) {
         const auto& bound = *find_binding(bindings_, operand.value.get());
         storage = bound.is_source ? sources[bound.index]
@@ -259,18 +271,29 @@ class Program final : public Rebuilder {
           storage = clone_range(storage, 0, storage.nbytes());
         }
       }
-      auto tensor =
-          tensor_on(storage, operand.dtype, operand.sizes, operand.strides, operand.offset);
+      auto tensor = tensor_on(storage, operand.dtype, operand.sizes, operand.strides, offset);
+      if (operand.requires_grad) {
+        tensor.set_requires_grad(true);
+      }
       if (c10::IValue& argument = stack[operand.argument]; argument.isTensorList()) {
         argument.toTensorList().push_back(std::move(tensor));
       } else {
         argument = std::move(tensor);
       }
     }
-    const OwnOps own;
-    const c10::AutoGradMode no_grad(false);
-    const py::gil_scoped_release no_gil;
-    recipe.op->handle.callBoxed(stack);
+    {
+      const OwnOps own;
+      const c10::AutoGradMode as_in_forward(true);  // Kernels ask. Autograd itself is skipped.
+      const py::gil_scoped_release no_gil;
+      recipe.op->handle.callBoxed(stack);
+    }
+    for (const auto& [operand, storage] : to_check) {
+      TORCH_CHECK(storage.nbytes() >= operand->stop, outside_problem(recipe, *operand, "freed"));
+      require_same_checksum(
+          operand->outside->checksum,
+          checksum(storage, operand->start, operand->stop),
+          outside_problem(recipe, *operand, "modified in place"));
+    }
     return stack;
   }
 
@@ -293,7 +316,7 @@ std::optional<Draft> draft_program(const Record& record) {
     return std::nullopt;
   }
   for (const auto& step : draft.steps) {
-    if (step->settings.difference(draft.steps[0]->settings) ||
+    if (step->settings.values != draft.steps[0]->settings.values ||
         step->stream != draft.steps[0]->stream) {
       return std::nullopt;
     }

@@ -9,6 +9,9 @@ namespace {
 
 // Bounds the work of a replay, and the recursion when a chain of values is destroyed.
 constexpr int kMaxRecipeDepth = 24;
+// Up to this size a constant is copied, however low `min_bytes` is. That costs less than a
+// checksum.
+constexpr size_t kAlwaysCopiedBytes = 4096;
 
 const c10::Storage& storage_under(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage();
@@ -27,21 +30,9 @@ std::shared_ptr<Value> value_read(const at::Tensor& tensor) {
   return is_table && value->is_intact() ? nullptr : value;
 }
 
-// Kernels choose their vector width by alignment, so the copy has the alignment of the original.
-void take_snapshot(Operand& operand, const c10::Storage& storage) {
-  const size_t nbytes = operand.stop - operand.start;
-  const size_t itemsize = c10::elementSize(operand.dtype);
-  const auto* first = static_cast<const char*>(storage.data()) + operand.start;
-  const size_t lead =
-      uintptr_t(first) % (storage.device().is_cpu() ? 64 : 256) / itemsize * itemsize;
-  operand.snapshot = allocate_storage(storage.device(), lead + nbytes);
-  operand.offset = int64_t(lead / itemsize);
-  if (storage.device().is_cpu()) {
-    std::copy_n(first, nbytes, static_cast<char*>(operand.snapshot.mutable_data()) + lead);
-  } else {
-    const OwnOps own;
-    byte_tensor(operand.snapshot, lead, nbytes).copy_(byte_tensor(storage, operand.start, nbytes));
-  }
+// The caller of an op may go on to change a list that it passed, as TorchScript can.
+c10::IValue unshared(const c10::IValue& argument) {
+  return argument.isList() ? c10::IValue(argument.toList().copy()) : argument;
 }
 
 // Returns false if, with these arguments, the op is not safe to replay after all.
@@ -68,8 +59,8 @@ bool prepare_arguments(const OpInfo& op, std::vector<c10::IValue>& arguments) {
 // See Note [What makes a replay safe] for the three kinds of input.
 std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, int& depth) {
   const OpInfo& op = *call.op;
-  if (!op.is_replayable || current_stream(call.device) != recording.stream ||
-      !prepare_arguments(op, call.inputs)) {
+  if (!op.is_replayable || call.has_foreign_hooks ||
+      current_stream(call.device) != recording.stream || !prepare_arguments(op, call.inputs)) {
     return nullptr;
   }
   auto recipe = std::make_shared<Recipe>(
@@ -93,13 +84,15 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
           c10::DimVector(tensor.strides()),
           tensor.storage_offset(),
           start,
-          stop};
-      const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1);
+          stop,
+          tensor.requires_grad()};
+      const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1) ||
+                            (stop - start <= kAlwaysCopiedBytes && !is_activation(tensor));
       if (op.is_in_place && is_same_storage(storage, storage_under(call.inputs[0].toTensor()))) {
         operand.value = call.overwritten;
       } else if (!is_small && (operand.value = value_read(tensor))) {
         is_safe &= operand.value->is_intact();
-      } else if (!is_small) {
+      } else if (!is_small && stop - start > kAlwaysCopiedBytes) {
         is_safe &= !is_activation(tensor) &&
                    (recording.with_weights || op.arithmetic == OpInfo::Arithmetic::kNone);
       }
@@ -111,12 +104,12 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
     });
     const bool is_plain = recipe->operands.size() == before;
     recipe->arguments.push_back(
-        is_plain           ? input
+        is_plain           ? unshared(input)
         : input.isTensor() ? c10::IValue()
                            : c10::IValue(c10::List<at::Tensor>()));
   }
   if (!is_safe || depth > kMaxRecipeDepth ||
-      NumericSettings::now(call.device).difference(recording.settings)) {
+      NumericSettings::now(call.device).difference(recording.settings, op)) {
     return nullptr;
   }
   for (size_t i = 0; i < storages.size(); ++i) {
@@ -124,10 +117,11 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
     if (operand.value) {
       continue;
     }
-    if (operand.stop - operand.start < std::max<size_t>(recording.small_bytes, 1)) {
-      take_snapshot(operand, storages[i]);
+    if (operand.stop - operand.start < std::max(recording.small_bytes, kAlwaysCopiedBytes + 1)) {
+      operand.snapshot =
+          Snapshot::of(storages[i], operand.start, operand.stop, c10::elementSize(operand.dtype));
     } else {
-      operand.outside = track_outside(storages[i], operand.start, operand.stop);
+      operand.outside = track_outside(storages[i], operand);
     }
   }
   return recipe;
@@ -214,7 +208,8 @@ void record_op(OpCall& call, const Recording& recording) {
 
 void link_value(Record& record) {
   const auto value = tracked_value(record.storage);
-  if (!value || value == record.value) {
+  // An in-place op saves its result before we have seen it, while the old value is still tracked.
+  if (!value || value == record.value || !value->is_intact()) {
     return;
   }
   value->record = record.weak_from_this();

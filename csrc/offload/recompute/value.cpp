@@ -2,10 +2,12 @@
 
 #include <ATen/Parallel.h>
 
+#include <cfenv>
 #include <limits>
 #include <unordered_map>
 
 #include "checksum.h"
+#include "observer.h"
 
 namespace tse::offload {
 namespace {
@@ -47,6 +49,10 @@ void sweep_tracked(bool everything) {
   }
 }
 
+const void* address_of(c10::StorageImpl& storage) {
+  return compat::peek_data_ptr(storage).get();
+}
+
 bool flushes_denormals() {
   volatile float smallest = std::numeric_limits<float>::min();
   return smallest / 2 == 0;
@@ -64,34 +70,54 @@ NumericSettings NumericSettings::now(c10::Device device) {
   return {
       {uint64_t(device.is_cpu() ? at::get_num_threads() : 0),
        device.is_cpu() && flushes_denormals(),
+       uint64_t(device.is_cpu() ? std::fegetround() : 0),
        uint64_t(c10::get_default_dtype_as_scalartype()),
-       context.deterministicAlgorithms(),
-       compat::precision_settings(),
        bits(
            context.userEnabledMkldnn(), context.deterministicMkldnn(), context.userEnabledNNPACK()),
+       context.deterministicAlgorithms(),
+       compat::precision_settings(),
        bits(context.userEnabledCuDNN(), context.deterministicCuDNN(), context.benchmarkCuDNN())}};
 }
 
-const char* NumericSettings::difference(const NumericSettings& other) const {
+const char* NumericSettings::difference(const NumericSettings& other, const OpInfo& op) const {
   static constexpr const char* kNames[] = {
       "torch.set_num_threads",
       "torch.set_flush_denormal",
+      "the processor's rounding mode",
       "torch.set_default_dtype",
+      "torch.backends.mkldnn",
       "torch.use_deterministic_algorithms",
       "the precision of matrix products",
-      "torch.backends.mkldnn",
       "torch.backends.cudnn"};
-  const auto differing = std::mismatch(values.begin(), values.end(), other.values.begin()).first;
-  return differing == values.end() ? nullptr : kNames[differing - values.begin()];
+  // The last three only choose among the algorithms of BLAS and convolution libraries.
+  const bool uses_library = op.arithmetic != OpInfo::Arithmetic::kNone || op.is_uncertain;
+  const auto end = values.end() - (uses_library ? 0 : 3);
+  const auto differing = std::mismatch(values.begin(), end, other.values.begin()).first;
+  return differing == end ? nullptr : kNames[differing - values.begin()];
+}
+
+Snapshot Snapshot::of(const c10::Storage& original, size_t start, size_t stop, size_t itemsize) {
+  const size_t nbytes = stop - start;
+  const auto* first = static_cast<const char*>(original.data()) + start;
+  const size_t offset = uintptr_t(first) % (original.device().is_cpu() ? 64 : 256) / itemsize;
+  const size_t lead = offset * itemsize;
+  const auto copy = allocate_storage(original.device(), lead + nbytes);
+  if (original.device().is_cpu()) {
+    std::copy_n(first, nbytes, static_cast<char*>(copy.mutable_data()) + lead);
+  } else {
+    const OwnOps own;
+    byte_tensor(copy, lead, nbytes).copy_(byte_tensor(original, start, nbytes));
+  }
+  return {copy, int64_t(offset)};
 }
 
 c10::Storage OutsideInput::present() const {
-  if (clone) {
-    return clone;
+  if (snapshot.storage) {
+    return snapshot.storage;
   }
   const c10::Storage alive(storage.lock());
   const bool is_there = alive && !is_lost && alive.nbytes() >= stop &&
-                        compat::peek_data_ptr(*alive.unsafeGetStorageImpl()).get() == address;
+                        address_of(*alive.unsafeGetStorageImpl()) == address;
   return is_there ? alive : c10::Storage();
 }
 
@@ -102,7 +128,7 @@ bool Value::is_intact() const {
   const auto alive = storage.lock();
   // Giving a storage to NumPy makes it fixed in size, which shows even with no barrier.
   return alive && alive->resizable() && alive->nbytes() == nbytes &&
-         compat::write_barrier_stands(*alive);
+         address_of(*alive) == address && compat::write_barrier_stands(*alive);
 }
 
 void Value::seal() {
@@ -136,10 +162,12 @@ std::shared_ptr<Value> track(const c10::Storage& storage) {
   if (tracked().values.size() + tracked().outside.size() >= tracked().sweep_at) {
     sweep_tracked(/*everything=*/false);
   }
-  auto value = std::make_shared<Value>(Value{storage.getWeakStorageImpl(), storage.nbytes()});
-  compat::set_write_barrier(*storage.unsafeGetStorageImpl());
-  if (const auto old = std::exchange(tracked().values[storage.unsafeGetStorageImpl()], value)) {
-    old->storage.reset();  // A storage that has weak references might not be allowed to leave.
+  auto& impl = *storage.unsafeGetStorageImpl();
+  auto value = std::make_shared<Value>(
+      Value{storage.getWeakStorageImpl(), address_of(impl), storage.nbytes()});
+  compat::set_write_barrier(impl);
+  if (const auto overwritten = std::exchange(tracked().values[&impl], value)) {
+    overwritten->storage.reset();  // A storage with weak references may be kept as a CUDA graph's.
   }
   return value;
 }
@@ -149,14 +177,14 @@ std::shared_ptr<Value> tracked_value(const c10::Storage& storage) {
   return found == tracked().values.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<OutsideInput> track_outside(
-    const c10::Storage& storage, size_t start, size_t stop) {
+std::shared_ptr<OutsideInput> track_outside(const c10::Storage& storage, const Operand& operand) {
   auto input = std::make_shared<OutsideInput>(OutsideInput{
       storage.getWeakStorageImpl(),
-      compat::peek_data_ptr(*storage.unsafeGetStorageImpl()).get(),
-      start,
-      stop,
-      checksum(storage, start, stop)});
+      address_of(*storage.unsafeGetStorageImpl()),
+      operand.start,
+      operand.stop,
+      c10::elementSize(operand.dtype),
+      checksum(storage, operand.start, operand.stop)});
   tracked().outside.emplace(storage.unsafeGetStorageImpl(), input);
   return input;
 }
@@ -171,10 +199,23 @@ std::shared_ptr<Value> before_write(const c10::Storage& storage) {
   }
   for (const auto& input : readers) {
     input->is_lost = true;
+  }
+  // A recurrent layer reads one weight many times, and one copy serves all those readers.
+  std::map<std::array<size_t, 3>, std::pair<at::Tensor, Snapshot>> by_range;
+  for (const auto& input : readers) {
+    if (input->programs == 0 || storage.nbytes() < input->stop) {
+      continue;
+    }
+    auto& [sums, snapshot] = by_range[{input->start, input->stop, input->itemsize}];
+    if (!sums.defined()) {
+      sums = checksum(storage, input->start, input->stop);
+    }
     // If the bytes are gone already, this may be the write that puts them back, as FSDP's is.
-    if (input->programs > 0 && storage.nbytes() >= input->stop &&
-        is_same_checksum(input->checksum, checksum(storage, input->start, input->stop))) {
-      input->clone = clone_range(storage, input->start, input->stop);
+    if (is_same_checksum(input->checksum, sums)) {
+      if (!snapshot.storage) {
+        snapshot = Snapshot::of(storage, input->start, input->stop, input->itemsize);
+      }
+      input->snapshot = snapshot;
     }
   }
   auto value = tracked_value(storage);

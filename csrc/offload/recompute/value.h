@@ -6,7 +6,8 @@
 // is kept or offloaded instead. Where a rule breaks after the drop, backward raises.
 //
 // The op is pure and deterministic. It runs again with the same layouts and alignments, on the same
-// stream, outside autograd and autocast, and under the same global settings.
+// stream, outside autograd and autocast, and under the same global settings. No saved-tensor hook
+// of the user's ran inside it, as such a hook may edit the result before we see it.
 //
 // The result has not been written to since. Nor can it be, as it is dropped only when it is ours
 // alone. Writes are found in three ways: the observer sees ops that write, nothing that an opaque
@@ -19,8 +20,8 @@
 // 2. A small tensor, such as a bias or a running mean. The recipe has a copy of it.
 // 3. A large tensor from outside the pass, such as a weight. It must still be allocated at the time
 //    of the drop, which rules out weights that FSDP has freed. If the observer sees a write to it
-//    coming, we keep a clone. Any other change shows in its checksum, taken at the op and again at
-//    the replay.
+//    coming, we keep a copy. Any other change shows in its checksum, taken after the op and again
+//    after the replay. One taken before the replay would miss a write by another thread or stream.
 #pragma once
 
 #include <array>
@@ -35,10 +36,18 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 // The global settings that can change the bits of a result.
 struct NumericSettings {
   static NumericSettings now(c10::Device device);
-  // The name of one that differs, or null.
-  const char* difference(const NumericSettings& other) const;
+  // The name of one that differs and that matters to the op, or null.
+  const char* difference(const NumericSettings& other, const OpInfo& op) const;
 
-  std::array<uint64_t, 7> values;
+  std::array<uint64_t, 8> values;
+};
+
+// A copy of a byte range. Kernels choose their vector width by alignment, so it keeps that too.
+struct Snapshot {
+  static Snapshot of(const c10::Storage& original, size_t start, size_t stop, size_t itemsize);
+
+  c10::Storage storage;
+  int64_t offset = 0;  // In elements.
 };
 
 // An input of the third kind.
@@ -48,11 +57,11 @@ struct OutsideInput {
 
   WeakStorage storage;
   const void* address;
-  size_t start, stop;
+  size_t start, stop, itemsize;
   at::Tensor checksum;
   int programs = 0;  // How many read it.
   bool is_lost = false;
-  c10::Storage clone;  // Taken just before a write.
+  Snapshot snapshot;  // Taken just before a write.
 };
 
 // A tensor argument of a recipe. One of its last three members says where its bytes are.
@@ -62,8 +71,9 @@ struct Operand {
   c10::DimVector sizes, strides;
   int64_t offset;
   size_t start, stop;
+  bool requires_grad;  // Some ops choose their kernel by this.
   std::shared_ptr<Value> value;
-  c10::Storage snapshot;
+  Snapshot snapshot;
   std::shared_ptr<OutsideInput> outside;
 };
 
@@ -92,6 +102,7 @@ struct Value {
   }
 
   WeakStorage storage;
+  const void* address;
   size_t nbytes;
   std::shared_ptr<const Recipe> recipe{};
   size_t output = 0;  // Which of the recipe's results it is.
@@ -110,7 +121,7 @@ void end_tracking();
 std::shared_ptr<Value> track(const c10::Storage& storage);
 // The last value that the storage was known to hold, intact or not.
 std::shared_ptr<Value> tracked_value(const c10::Storage& storage);
-std::shared_ptr<OutsideInput> track_outside(const c10::Storage& storage, size_t start, size_t stop);
+std::shared_ptr<OutsideInput> track_outside(const c10::Storage& storage, const Operand& operand);
 
 // An op is about to write to the storage. Returns its value, if that was intact until now.
 std::shared_ptr<Value> before_write(const c10::Storage& storage);

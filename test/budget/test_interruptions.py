@@ -1,0 +1,59 @@
+"""Forks and Ctrl-C around recomputation, in a process of their own."""
+
+import sys
+
+import pytest
+
+from support import run_code
+
+CODE = """
+import os, random, signal, time, torch
+from budget_support import dropping_budget, finish
+from offload_support import mlp
+
+torch.set_num_threads(1)
+budget, model = dropping_budget("cpu"), mlp("cpu")
+x = torch.randn(64, 64, requires_grad=True)
+(expected,) = torch.autograd.grad(finish(model(x)), x)
+
+def forward():
+    with budget:
+        return finish(model(x))
+
+def check(loss):
+    before = budget.stats.bytes_recomputed
+    assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
+    assert budget.stats.bytes_recomputed > before
+
+# A child rebuilds what its parent dropped, and trains on inside the block that it inherited.
+with budget:
+    loss = finish(model(x))
+    if (child := os.fork()) == 0:
+        check(loss)
+        check(finish(model(x)))
+        os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+check(loss)
+
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+choose, other_graph, lost = random.Random(0), forward(), 0
+for _ in range(150):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, choose.uniform(1e-4, 0.005))
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            check(forward())
+        for _ in range(10):
+            time.sleep(0.001)
+        lost += 1
+    except KeyboardInterrupt:
+        pass
+    check(forward())
+check(other_graph)
+print(lost)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_fork_recomputes_and_every_interrupt_arrives_and_spoils_no_later_step():
+    process = run_code(CODE, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"}, timeout=120)
+    assert (process.stdout, process.stderr) == ("0\n", "")

@@ -1,0 +1,289 @@
+"""Each op that may be replayed gives the plain bits, under the settings that it first ran with."""
+
+import contextlib
+import ctypes
+import ctypes.util
+import platform
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from budget_support import (
+    anchor,
+    assert_recomputed_as_plain,
+    dropping_budget,
+    finish,
+)
+from offload_support import assert_identical, leaf
+
+SHAPE = (3, 4, 21, 21)  # Odd, so that vectorised loops have tails.
+aten = torch.ops.aten
+
+
+def like(x, *shape):
+    return torch.randn(shape).to(x.device, x.dtype)
+
+
+def indices(x):
+    return torch.tensor([2, 0, 1, 1], device=x.device)
+
+
+def flat(x):
+    return x.flatten(0, 1)
+
+
+ACTIVATIONS = "elu gelu hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus"
+OPS = {name: getattr(F, name) for name in ACTIVATIONS.split()} | {
+    "_to_copy": lambda x: x.double(),
+    "clone": lambda x: x.clone(memory_format=torch.channels_last),
+    "cat": lambda x: torch.cat([x, x[:1], x]),
+    "stack": lambda x: torch.stack([x, x], 2),
+    "repeat": lambda x: x.repeat(1, 2, 1, 1),
+    "constant_pad_nd": lambda x: F.pad(x, (1, 2), value=0.5),
+    "flip": lambda x: x.flip(1, 3),
+    "roll": lambda x: x.roll(2, 1),
+    "tril": torch.tril,
+    "triu": lambda x: x.triu(1),
+    "index_select": lambda x: x.index_select(1, indices(x)),
+    "embedding": lambda x: F.embedding(indices(x), x.flatten(1)),
+    "masked_fill": lambda x: x.masked_fill(x > 0, -1.0),
+    "where": lambda x: torch.where(x > 0, x, 0.25),
+    "glu": lambda x: F.glu(x, 1),
+    "threshold": lambda x: F.threshold(x, 0.1, 2.0),
+    "amax": lambda x: x.amax(1),
+    "mean": lambda x: x.mean((0, 2)),
+    "sum": lambda x: x.sum(-1, dtype=torch.float64),
+    "var": lambda x: x.var(-1),
+    "linalg_vector_norm": lambda x: x.norm(dim=-1),
+    "_softmax": lambda x: x.softmax(-1),
+    "_safe_softmax": lambda x: aten._safe_softmax(x, -1),
+    "_log_softmax": lambda x: x.log_softmax(1),
+    "native_layer_norm": lambda x: F.layer_norm(x, [21], like(x, 21), like(x, 21)),
+    "native_group_norm": lambda x: F.group_norm(x, 2, like(x, 4), like(x, 4)),
+    "rms_norm": lambda x: F.rms_norm(x, [21], like(x, 21)),
+    "batch_norm in training": lambda x: F.batch_norm(x, like(x, 4), like(x, 4), training=True),
+    "batch_norm in evaluation": lambda x: F.batch_norm(x, like(x, 4), like(x, 4).abs()),
+    "avg_pool2d": lambda x: F.avg_pool2d(x, 3, 2),
+    "max_pool2d_with_indices": lambda x: F.max_pool2d(x, 3, 2),
+    "upsample_nearest2d": lambda x: F.interpolate(x, scale_factor=2),
+    "mm": lambda x: x.view(-1, 21) @ like(x, 70, 21).t(),
+    "addmm": lambda x: F.linear(x, like(x, 70, 21), like(x, 70)),
+    "bmm": lambda x: flat(x) @ flat(x).mT,
+    "baddbmm": lambda x: torch.baddbmm(flat(x), flat(x), flat(x), beta=0.5),
+    "attention": lambda x: aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0, True)[0],
+    "convolution": lambda x: F.conv2d(x, like(x, 8, 4, 3, 3), like(x, 8), padding=1),
+    "depthwise convolution": lambda x: F.conv2d(x, like(x, 4, 1, 3, 3), groups=4),
+    "transposed convolution": lambda x: F.conv_transpose2d(x, like(x, 4, 2, 3, 3), stride=2),
+    "in place": lambda x: (x + 1).mul_(x).relu_(),
+    "in place on a part": lambda x: (y := x * 2, y[1:].mul_(3))[0],
+    "in place, and read before": lambda x: (y := x * 2).cos() + y.detach().add(1).add_(y),
+    "unaligned and strided": lambda x: x[1:, :, 1::2, 1:].erf(),
+    "a scalar on the CPU": lambda x: x * torch.tensor(1.5),
+}
+
+
+def assert_replayed(name, op, device, dtype=torch.float32):
+    """The op's result is dropped, and comes back with the same bytes."""
+    budget, originals = dropping_budget(device), []
+
+    def make():
+        source = anchor(leaf(device, *SHAPE, dtype=dtype))
+        result = op(source)
+        with torch.no_grad():
+            originals.append(result.cpu().clone())
+        return source, result
+
+    with budget:
+        source, result = make()
+        nbytes = result.untyped_storage().nbytes()
+        savers = source.sin(), leaf(device, 1).expand(result.shape) * result
+        del source, result
+    before = budget.stats.bytes_recomputed
+    restored = savers[1].grad_fn._saved_other
+    assert budget.stats.bytes_recomputed - before >= nbytes, name
+    assert_identical({name: restored.detach().cpu()}, {name: originals[0]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_listed_op_is_replayed_exactly(dtype, device):
+    for name, op in OPS.items():
+        # oneDNN asks for writable addresses of these ops' inputs, which are then no longer trusted.
+        if dtype != torch.bfloat16 or name not in ("bmm", "baddbmm"):
+            assert_replayed(name, op, device, dtype)
+
+
+def pointwise_overloads():
+    """Those of torch's pointwise ops that take one to three float tensors and nothing else."""
+    sample = torch.rand(2)
+    for qualified in sorted(torch._C._dispatch_get_all_op_names()):
+        if not qualified.startswith("aten::"):
+            continue
+        name, _, overload = qualified.removeprefix("aten::").partition(".")
+        op = getattr(getattr(aten, name), overload or "default")
+        if torch.Tag.pointwise not in op.tags or torch.Tag.nondeterministic_seeded in op.tags:
+            continue
+        required = [each for each in op._schema.arguments if not each.has_default_value()]
+        is_composite = op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+        if is_composite or any(each.is_out or str(each.type) != "Tensor" for each in required):
+            continue
+        with contextlib.suppress(RuntimeError):
+            arguments = [sample.clone() for _ in required]
+            result = op(*arguments)
+            is_new = result is not arguments[0] or name.endswith("_")
+            if isinstance(result, torch.Tensor) and is_new:
+                yield op, len(required)
+
+
+def test_every_pointwise_op_is_replayed_exactly():
+    overloads = list(pointwise_overloads())
+    assert len(overloads) > 150
+    for op, arity in overloads:
+        assert_replayed(
+            str(op),
+            lambda x, op=op, arity=arity: op(*(x.detach() * (i + 1) for i in range(arity))),
+            "cpu",
+        )
+
+
+RANDOM_OPS = {
+    "dropout": lambda x: F.dropout(x, 0.3),
+    "dropout in place": lambda x: F.dropout(x * 2, 0.3, inplace=True),
+    "native_dropout": lambda x: torch.native_dropout(x, 0.3, True)[0],
+    "rand_like": lambda x: x * torch.rand_like(x),
+    "normal": lambda x: torch.normal(x, 1.0) + x,
+    "uniform_": lambda x: x + (x.detach() * 2).uniform_(),
+    "bernoulli": lambda x: x * torch.bernoulli(x.detach().sigmoid()),
+    "rrelu": lambda x: F.rrelu(x, training=True),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.3),
+}
+
+
+@pytest.mark.parametrize("name", RANDOM_OPS)
+def test_random_op_is_not_replayed_and_the_generator_ends_the_same(name, device):
+    def program(context):
+        x = leaf(device, *SHAPE)
+        with context:
+            loss = finish(RANDOM_OPS[name](x * 2) * 3, x * 4)
+        loss.backward()
+        return [x.grad, torch.get_rng_state(), torch.rand(4, device=device)]
+
+    assert_recomputed_as_plain(program, device)
+
+
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+@pytest.mark.parametrize("channels", [8, 2000])
+def test_running_statistics_are_updated_once_and_may_be_read_before(norm, channels, device):
+    def program(context):
+        layer = norm(channels, affine=True, track_running_stats=True).to(device)
+        x = leaf(device, 3, channels, 4)
+        with context:
+            loss = finish(x - layer.running_mean[:, None])
+            loss = loss + finish(layer(x * 2)) + finish(layer(x * 3))
+        loss.backward()
+        return [x.grad, layer.weight.grad, *layer.buffers()]
+
+    assert_recomputed_as_plain(program, device)
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_chain_of_3000_steps_takes_linear_work(saves, device):
+    def program(context):
+        x = leaf(device, 1100)
+        with context:
+            hidden = x * 2
+            for _ in range(3000):
+                hidden = hidden.sin() if saves else hidden * 1.0001
+            loss = finish(hidden, x * 3)
+            del hidden
+        loss.backward()
+        return [x.grad]
+
+    nbytes = 1100 * 4
+    budget = assert_recomputed_as_plain(program, device, 1500 * nbytes if saves else nbytes)
+    assert budget.stats.bytes_recomputed <= 2 * 3000 * nbytes
+
+
+@contextlib.contextmanager
+def changed(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+def more_threads():
+    return changed(torch.set_num_threads, torch.get_num_threads() + 1, torch.get_num_threads())
+
+
+def rounding_upward():
+    upward = {"x86_64": 0x800}.get(platform.machine(), 0x400000)
+    return changed(ctypes.CDLL(ctypes.util.find_library("m")).fesetround, upward, 0)
+
+
+def flag(backend, name):
+    usual = getattr(backend, name)
+    return changed(lambda value: setattr(backend, name, value), not usual, usual)
+
+
+SETTINGS_OF_EVERY_OP = {
+    "set_num_threads": more_threads,
+    "set_flush_denormal": lambda: changed(torch.set_flush_denormal, True, False),
+    "rounding mode": rounding_upward,
+    "set_default_dtype": lambda: changed(torch.set_default_dtype, torch.float64, torch.float32),
+    "mkldnn": lambda: flag(torch.backends.mkldnn, "enabled"),
+}
+SETTINGS_OF_PRODUCTS = {
+    "precision": lambda: changed(torch.set_float32_matmul_precision, "medium", "highest"),
+    "deterministic": lambda: changed(torch._C._set_deterministic_algorithms, True, False),
+    "cudnn": lambda: flag(torch.backends.cudnn, "benchmark"),
+}
+SETTINGS = SETTINGS_OF_EVERY_OP | SETTINGS_OF_PRODUCTS
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_setting_that_changes_before_backward_is_named(name):
+    x = leaf("cpu", 64, 64)
+    with dropping_budget("cpu"):
+        loss = finish(x @ x)
+    with SETTINGS[name](), pytest.raises(RuntimeError, match=f"setting has changed.*{name}"):
+        loss.backward(retain_graph=True)
+    assert_identical(torch.autograd.grad(loss, x), torch.autograd.grad(finish(x @ x), x))
+
+
+@pytest.mark.parametrize("name", SETTINGS_OF_PRODUCTS)
+def test_setting_of_products_does_not_matter_to_other_ops(name):
+    def program(context):
+        x = leaf("cpu", 64, 64)
+        with SETTINGS[name](), context:
+            loss = finish(x * 2)
+        return torch.autograd.grad(loss, x)
+
+    assert_recomputed_as_plain(program, "cpu")
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_setting_that_changes_for_a_part_of_the_block_is_harmless(name):
+    def program(context):
+        x = leaf("cpu", 200, 200)
+        with context:
+            with SETTINGS[name]():
+                inner = F.gelu(x @ x) * 1e-39 + (x > 0) / 3
+            loss = finish(inner, x * 2)
+            del inner
+        return torch.autograd.grad(loss, x)
+
+    assert_recomputed_as_plain(program, "cpu")
+
+
+def test_unaligned_weight_gives_the_same_bits_after_it_was_overwritten():
+    def program(context):
+        x = leaf("cpu", 1, 333)
+        weight = torch.from_numpy(torch.randn(333 * 65 + 1).numpy()[1:]).view(65, 333)
+        with context:
+            loss = finish(x[:, :65] + x.detach() @ weight.t())
+            weight.zero_()
+        return torch.autograd.grad(loss, x)
+
+    assert_recomputed_as_plain(program, "cpu")

@@ -1,0 +1,45 @@
+"""Helpers for the tests of recomputation."""
+
+import torch
+
+import torch_storage_ext as tse
+from offload_support import Plain, assert_identical, leaf
+
+HAS_WRITE_BARRIER = torch.__version__ >= "2.13"
+# The errors that recomputation may raise in place of a wrong gradient.
+WEIGHT_CHANGED = "read in the forward pass has been modified in place"
+RESULT_DIFFERS = "got other bytes than the forward pass had"
+
+
+def dropping_budget(device, **settings):
+    """Drops all that it can. It has seen a save, so it records even the first op of a block."""
+    budget = tse.MemoryBudget(0, **{"offload": False, "min_bytes": 0, **settings})
+    with torch.random.fork_rng(devices=[]), budget:
+        loss = leaf(device, 4).sin().sum()
+    loss.backward()
+    return budget
+
+
+def results_of(program, context):
+    torch.manual_seed(0)
+    return [tensor.detach().cpu() for tensor in program(context)]
+
+
+def assert_recomputed_as_plain(program, device, at_least_bytes=1):
+    """Runs `program(context)` both ways from one seed. Something must really be recomputed."""
+    budget = dropping_budget(device)
+    expected = results_of(program, Plain())
+    assert expected, "the program returned nothing to compare"
+    assert_identical(results_of(program, budget), expected)
+    assert budget.stats.bytes_recomputed >= at_least_bytes
+    return budget
+
+
+def anchor(x):
+    """An activation that no recipe gives. Once it is saved, it stays for others to rest on."""
+    return x.cumsum(-1)
+
+
+def finish(*tensors):
+    """Saves each tensor, and gives a loss that depends on every bit of it."""
+    return sum(tensor.sin().sum() for tensor in tensors)
