@@ -1,7 +1,7 @@
 #include "backward_pass.h"
 
+#include <map>
 #include <queue>
-#include <unordered_map>
 
 #include "process.h"
 
@@ -27,10 +27,11 @@ void run_pass_end(int64_t number, bool succeeded) {
 
 }  // namespace
 
-std::map<compat::NodeKey, size_t> backward_order() {
+BackwardOrder backward_order() {
   using torch::autograd::Node;
-  std::unordered_map<const Node*, int> waits_for;
-  for (const Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+  const auto& nodes = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  ska::flat_hash_map<const Node*, int> waits_for(2 * nodes.size());
+  for (const Node* node : nodes) {
     waits_for.emplace(node, 0);
   }
   if (const auto current = torch::autograd::get_current_node()) {
@@ -56,7 +57,7 @@ std::map<compat::NodeKey, size_t> backward_order() {
   }
   // This is empty unless only some gradients were asked for.
   const auto& selection = *torch::autograd::get_current_graph_task_exec_info();
-  std::map<compat::NodeKey, size_t> order;
+  BackwardOrder order(2 * nodes.size());
   size_t place = 0;
   uint64_t last_number = UINT64_MAX;
   while (!ready.empty()) {

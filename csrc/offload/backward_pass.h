@@ -1,8 +1,10 @@
 // What the engine knows of the backward pass that is running on this thread.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
+
 #include <functional>
-#include <map>
 
 #include "torch_internals.h"
 
@@ -10,7 +12,8 @@ namespace tse::offload {
 
 // The nodes that the pass will run, each with its place in the order that autograd runs them in.
 // Dead branches and other live graphs are not among them.
-std::map<compat::NodeKey, size_t> backward_order();
+using BackwardOrder = ska::flat_hash_map<compat::NodeKey, size_t, c10::hash<compat::NodeKey>>;
+BackwardOrder backward_order();
 
 // Calls `callback(true)` when the pass has run its last node. An exception from it comes out of
 // `backward()`. If the pass fails, a later `close_failed_passes` calls `callback(false)`.

@@ -46,7 +46,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   // A lane is null if its device's activations all stay.
   using Lanes = std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::shared_ptr<Lane>>;
   struct Pass {
-    std::map<compat::NodeKey, size_t> order;
+    BackwardOrder order;
     std::vector<std::shared_ptr<Prefetcher>> prefetchers;
   };
 

@@ -18,15 +18,18 @@ size_t prune(std::vector<std::weak_ptr<Record>>& records, Predicate stays) {
 
 }  // namespace
 
-Prefetcher::Prefetcher(std::shared_ptr<Lane> of, const std::map<compat::NodeKey, size_t>& order)
-    : lane(std::move(of)) {
+Prefetcher::Prefetcher(std::shared_ptr<Lane> of, const BackwardOrder& order) : lane(std::move(of)) {
+  // In this order, one search of the ledger's saves mostly retraces the last, which is far faster.
+  std::vector<std::pair<size_t, compat::NodeKey>> nodes;
   for (const auto& [node, place] : order) {
+    nodes.emplace_back(place, node);
+  }
+  std::sort(nodes.begin(), nodes.end());
+  for (const auto& [place, node] : nodes) {
     for (auto [save, end] = lane->ledger->saves.equal_range(node); save != end; ++save) {
       uses_.push_back({place, save->second->weak_from_this()});
     }
   }
-  std::stable_sort(
-      uses_.begin(), uses_.end(), [](const Use& a, const Use& b) { return a.place < b.place; });
   for (const Use& use : uses_) {
     const auto record = use.record.lock();
     record->progress = progress_;

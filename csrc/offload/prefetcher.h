@@ -1,6 +1,7 @@
 // Brings one device's storages back before one backward pass asks for them.
 #pragma once
 
+#include "backward_pass.h"
 #include "lane.h"
 
 namespace tse::offload {
@@ -9,7 +10,7 @@ namespace tse::offload {
 // for another graph. What was fetched for a node that then did not read it is dropped again.
 class Prefetcher {
  public:
-  Prefetcher(std::shared_ptr<Lane> of, const std::map<compat::NodeKey, size_t>& order);
+  Prefetcher(std::shared_ptr<Lane> of, const BackwardOrder& order);
 
   // The pass has reached the node at this place in its order.
   void advance_to(size_t place);

@@ -186,7 +186,7 @@ Ledger::Ledger(c10::Device on, Stats totals, Reason idle_reason)
 void Ledger::enter(Record& record) {
   bytes_[size_t(record.state)] += record.nbytes;
   if (record.state == State::kIdle) {
-    idle_.emplace(Key(record.rank, record.position), &record);
+    idle_.emplace_hint(idle_.end(), Key(record.rank, record.position), &record);
   }
 }
 

@@ -154,7 +154,8 @@ SavedTensor::SavedTensor(const at::Tensor& tensor, std::shared_ptr<Contents> sav
       version_(counter_.enabled() ? counter_.current_version() : 0),
       listed_record_(contents->record()) {
   if (listed_record_) {
-    listing_ = listed_record_->ledger->saves.emplace(node, listed_record_.get());
+    auto& saves = listed_record_->ledger->saves;
+    listing_ = saves.emplace_hint(saves.end(), node, listed_record_.get());
   }
 }
 

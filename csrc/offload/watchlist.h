@@ -45,7 +45,7 @@ class Watchlist {
 
  private:
   static constexpr size_t kMaxYoung = 16;
-  static constexpr size_t kOldPerScan = 4;
+  static constexpr size_t kOldPerScan = 2;
 
   std::deque<std::weak_ptr<T>> young_, old_;
 };
