@@ -1,5 +1,6 @@
 #include "observer.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "../../python/finalizer.h"
@@ -191,8 +192,8 @@ void stop_observing(const OpListener* listener) {
   if (listeners.empty()) {
     at::removeCallback(observed.callback);
   }
+  const auto ends_tracking = c10::make_scope_exit(end_tracking);
   Contents::collect();  // What the block's last ops saved can be dropped only if it is ours by now.
-  end_tracking();
 }
 
 }  // namespace tse::offload
