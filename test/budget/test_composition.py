@@ -6,7 +6,6 @@ import threading
 import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from budget_support import anchor, assert_recomputed_as_plain, dropping_budget, finish, results_of
@@ -115,7 +114,7 @@ WRAPS = {
     "vmap": torch.vmap,
     "wrapper subclass": lambda layer: lambda x: Unwrap.apply(layer(Wrap.apply(x))),
     "save_on_cpu": lambda layer: lambda x: within(torch.autograd.graph.save_on_cpu(), layer, x),
-    "dispatch mode": lambda layer: lambda x: within(Log(), layer, x),
+    "dispatch mode": lambda layer: lambda x: within(test_autograd.Log(), layer, x),
     "function mode": lambda layer: lambda x: within(x.device, layer, x),
     "forward mode": lambda layer: lambda x: with_a_tangent(layer, x),
 }
@@ -152,17 +151,6 @@ class Unwrap(torch.autograd.Function):
         return grad
 
 
-class Log(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is not torch.ops.aten.detach.default:  # Autograd's own, as it unpacks.
-            self.ops.append(func)
-        return func(*args, **(kwargs or {}))
-
-
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own.
 @pytest.mark.parametrize("name", WRAPS)
 def test_ops_between_wrapped_layers_are_recomputed(name, device):
@@ -178,7 +166,7 @@ def test_dispatch_mode_in_backward_sees_no_replay(device):
     for context in (Plain(), dropping_budget(device)):
         with context:
             loss = finish(mlp(device)(leaf(device, 32, 64)))
-        with Log() as log:
+        with test_autograd.Log() as log:
             loss.backward()
         logs.append(log.ops)
     assert context.stats.bytes_recomputed > 0

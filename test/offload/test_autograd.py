@@ -395,17 +395,18 @@ def test_inductor_matches_plain_autograd(tmp_path):
     assert_same_as_plain(run, offloader_for("cpu", tmp_path))
 
 
+class Log(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.detach.default:  # Autograd's own, as it unpacks.
+            self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
 def test_dispatch_modes_see_none_of_the_offloaders_copies(device, tmp_path):
-    class Log(TorchDispatchMode):
-        def __init__(self):
-            super().__init__()
-            self.ops = []
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is not torch.ops.aten.detach.default:  # Autograd's own, as it unpacks.
-                self.ops.append(func)
-            return func(*args, **(kwargs or {}))
-
     logs = []
     for context in (Plain(), offloader_for(device, tmp_path)):
         model = mlp(device)
