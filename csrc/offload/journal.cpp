@@ -26,7 +26,12 @@ const char* lasting_name(const torch::autograd::Node* node) {
 }
 
 const char* maker_of(const at::Tensor& tensor) {
-  return lasting_name((tensor.is_view() ? tensor._base() : tensor).grad_fn().get());
+  const auto* node = (tensor.is_view() ? tensor._base() : tensor).grad_fn().get();
+  const char* name = lasting_name(node);
+  // `matmul` reshapes its result with a view that autograd does not track as one.
+  const bool is_view = name != nullptr && std::strcmp(name, "UnsafeViewBackward0") == 0;
+  return is_view && node->next_edge(0).function ? lasting_name(node->next_edge(0).function.get())
+                                                : name;
 }
 
 // What all saves of one storage have in common, and keep alive. Null if there is no such thing.
@@ -110,6 +115,7 @@ void Journal::Replay::finish() {
 
 void Journal::begin_step(size_t base_bytes, std::shared_ptr<WaitTimer> waits) {
   disk_seconds_before_ = stats_.stall_seconds();
+  failed_bytes_before_ = stats_.failed_write_bytes();
   step_ = std::make_shared<StepFacts>();
   step_->state_bytes = base_bytes;
   step_->waits = std::move(waits);
@@ -124,6 +130,7 @@ void Journal::begin_step(size_t base_bytes, std::shared_ptr<WaitTimer> waits) {
 
 void Journal::end_step(Meter& meter) {
   const double stalled = stats_.stall_seconds();
+  const int64_t failed = device_.is_cpu() ? stats_.failed_write_bytes() - failed_bytes_before_ : 0;
   if (!is_open_) {
     last_step = nullptr;  // The step ran on other devices.
     return;
@@ -132,6 +139,7 @@ void Journal::end_step(Meter& meter) {
   is_open_ = false;
   step_->usage = meter.usage;
   step_->disk_seconds = std::max(stalled - disk_seconds_before_, 0.0);
+  step_->failed_write_bytes = std::max<int64_t>(failed, 0);
   last_step = step_;
 }
 
@@ -201,7 +209,7 @@ void Journal::add_entry(Ticket& ticket, const at::Tensor& tensor, Reason reason)
   }
   step.storages.push_back(ticket.entry_);
   // An offloader sees no ops, so the one that made what is being saved stands for them.
-  node_ = maker;
+  node_ = maker != nullptr ? maker : node_;
 }
 
 void Journal::note_read(const Ticket* ticket, bool reader_is_trusted) {
@@ -238,7 +246,7 @@ void Journal::arrive(Meter& meter, Phase phase, const Holdings& holdings) {
                          int64_t(resident + holdings.leaving_bytes + outside_bytes_);
   end_interval(meter);
   interval_.phase = phase;
-  if (phase != Phase::kBackward) {
+  if (phase == Phase::kBetween) {
     node_ = nullptr;
   }
 }

@@ -44,6 +44,7 @@ struct StepFacts {
   std::string peak_op;
   std::array<size_t, 3> bytes_by_fate{};
   size_t count = 0, small_count = 0, small_bytes = 0;
+  size_t failed_write_bytes = 0;  // They count as offloaded here, though they stayed.
   std::vector<std::shared_ptr<SavedStorage>> storages;  // All of them, or else the largest.
   std::vector<Interval> timeline;                       // Neighbours are merged if need be.
   bool uses_checkpointing = false;
@@ -130,6 +131,7 @@ class Journal : public std::enable_shared_from_this<Journal> {
   int64_t step_number_ = 0;
   bool is_open_ = false;
   double began_seconds_ = 0, disk_seconds_before_ = 0;
+  int64_t failed_bytes_before_ = 0;
 
   Interval interval_;
   const char* op_ = nullptr;

@@ -39,7 +39,7 @@ void Lane::note_save(Record* record, size_t nbytes) {
 void Lane::checkpoint(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
   Contents::collect(scans);
   ledger->collect(scans);
-  outbox_.forget_dropped();
+  outbox_.forget_empty();
   meter_.arrive(phase, freed_bytes());
   ledger->journal->arrive(meter_, phase, holdings());
   balance(phase, wanted);
@@ -47,6 +47,7 @@ void Lane::checkpoint(Phase phase, const std::shared_ptr<Record>& wanted, size_t
 }
 
 void Lane::note_loaded() {
+  outbox_.forget_empty();
   meter_.depart(freed_bytes());
   ledger->journal->depart(holdings());
 }

@@ -64,6 +64,11 @@ class Stats {
     return totals_.attr(names[0]).cast<double>();
   }
 
+  int64_t failed_write_bytes() const {
+    static const auto names = intern("bytes_kept", "write failed");
+    return totals_.attr(names[0]).attr("get")(names[1], 0).cast<int64_t>();
+  }
+
  private:
   template <typename... Names>
   static std::array<py::handle, sizeof...(Names)> intern(Names... names) {

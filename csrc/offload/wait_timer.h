@@ -21,6 +21,8 @@ class WaitTimer {
       if (timer && copy_bytes >= timer->shortest_bytes_) {
         timer_ = timer;
         began_ = timer_->record();
+      } else if (timer) {
+        timer->is_complete = false;
       }
     }
     ~Span() {
@@ -40,6 +42,8 @@ class WaitTimer {
 
   // Blocks until the device has passed the last wait. Nothing if the device cannot time events.
   std::optional<double> seconds();
+
+  bool is_complete = true;  // Whether no wait has been left out.
 
  private:
   struct Wait {

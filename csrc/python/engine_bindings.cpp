@@ -94,11 +94,13 @@ py::dict describe(c10::Device device, const offload::StepFacts& step) {
       "count"_a = step.count,
       "small_count"_a = step.small_count,
       "small_bytes"_a = step.small_bytes,
+      "failed_write_bytes"_a = step.failed_write_bytes,
       "storages"_a = storages,
       "timeline"_a = timeline,
       "uses_checkpointing"_a = step.uses_checkpointing,
       "disk_seconds"_a = step.disk_seconds,
       "replay_seconds"_a = step.replay_seconds,
+      "timed_every_copy"_a = step.waits && step.waits->is_complete,
       "copy_seconds"_a = py::cpp_function(
           [waits = step.waits] { return waits ? waits->seconds() : std::nullopt; }));
 }

@@ -24,13 +24,24 @@ _SAVES_IN_HEAD = 3
 
 def advise(step: DeviceStep) -> list[str]:
     """The most useful notes, of which there may be none."""
-    checks = (_wholly_compiled, _logits, _held_elsewhere, _small_storages, _nothing_left)
-    notes = [note for check in checks if (note := check(step))]
-    return notes[:_MAX_NOTES] or ([note] if (note := _outside_the_forward_pass(step)) else [])
+    causes = (_failed_writes, _wholly_compiled, _logits, _held_elsewhere, _small_storages)
+    for checks in (causes, (_nothing_left,), (_outside_the_forward_pass,)):
+        if notes := [note for check in checks if (note := check(step))]:
+            return notes[:_MAX_NOTES]
+    return []
 
 
 def _is_notable(step: DeviceStep, nbytes: float) -> bool:
     return nbytes > _NOTABLE_SHARE * step.rise_bytes > 0
+
+
+def _failed_writes(step: DeviceStep) -> str | None:
+    if not step.failed_write_bytes:
+        return None
+    return (
+        f"{format_bytes(step.failed_write_bytes)} could not be written to the disk, and stayed in "
+        "memory. Make room there, or pass another `directory`."
+    )
 
 
 def _wholly_compiled(step: DeviceStep) -> str | None:
@@ -79,8 +90,8 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
     if not third:
         return None
     first, second, last = min(held[:third]), min(held[third:-third]), min(held[-third:])
-    nbytes = (last - first) * 3 // 2
-    if not _is_notable(step, nbytes) or min(second - first, last - second) < nbytes / 10:
+    nbytes = 3 * min(second - first, last - second)
+    if not _is_notable(step, nbytes):
         return None
     size = f"about {format_bytes(nbytes)}"
     if step.uses_checkpointing:

@@ -48,11 +48,13 @@ class DeviceStep:
     count: int
     small_count: int
     small_bytes: int
+    failed_write_bytes: int
     storages: list[SavedStorage]
     timeline: list[Interval]
     uses_checkpointing: bool
     disk_seconds: float
     replay_seconds: float
+    timed_every_copy: bool
     # Asking waits for the device, so it is left until the report is printed.
     copy_seconds: Callable[[], float | None]
 
@@ -66,6 +68,10 @@ class DeviceStep:
         weights = {saved for saved in step.storages if _is_outside_compiled_code(saved)}
         step.storages = [saved for saved in step.storages if saved not in weights]
         step.bytes_by_fate[KEPT] -= sum(saved.nbytes for saved in weights)
+        failed = min(step.failed_write_bytes, step.bytes_by_fate[OFFLOADED])
+        step.bytes_by_fate[OFFLOADED] -= failed
+        step.bytes_by_fate[KEPT] += failed
+        step.plain_peak_bytes = max(step.plain_peak_bytes - failed, step.peak.peak_bytes)
         return step
 
     def __getstate__(self) -> dict[str, Any]:

@@ -73,11 +73,12 @@ def _describe(step: DeviceStep) -> list[str]:
     state, saved, rest = step.split(step.peak)
     kept, offloaded, recomputed = step.bytes_by_fate
     is_cpu = step.device.type == "cpu"
+    bound = "" if step.peak_is_exact else " (at most)"
     where = f"in {PHASE_NAMES[step.peak.phase]}"
     if step.peak_op:
         where += f", at {op_name(step.peak_op)}"
     lines = [
-        _row(f"Peak on {step.device}", format_bytes(step.peak.peak_bytes), where),
+        _row(f"Peak on {step.device}{bound}", format_bytes(step.peak.peak_bytes), where),
         _row("  weights and state", format_bytes(state), "with Python and torch" * is_cpu),
         _row("  saved activations", format_bytes(saved)),
         _row("  gradients, temporaries", format_bytes(rest)),
@@ -89,24 +90,20 @@ def _describe(step: DeviceStep) -> list[str]:
         *_time_lost(step),
         *_largest_kept(step),
     ]
-    notes = advise(step)
-    if not step.peak_is_exact:
-        notes.append(
-            "The peaks are bounds from above, as this step stayed within torch's own peak counter. "
-            "For exact ones, reset that counter before the step."
-        )
-    return lines + [textwrap.fill(note, _WIDTH) for note in notes]
+    return lines + [textwrap.fill(note, _WIDTH) for note in advise(step)]
 
 
 def _time_lost(step: DeviceStep) -> list[str]:
     is_cpu = step.device.type == "cpu"
     lines = ["Time lost"]
-    if not is_cpu:
-        seconds = step.copy_seconds() if step.bytes_by_fate[OFFLOADED] else 0.0
+    if not is_cpu and step.bytes_by_fate[OFFLOADED]:
+        seconds = step.copy_seconds()
         if seconds is None:
-            lines.append(_row("  waiting for copies", "unknown", "they block, or cannot be timed"))
+            value, method = "unknown", "they block, or this device cannot time them"
         else:
-            lines.append(_row("  waiting for copies", _time(seconds), "by timed events"))
+            value, method = _time(seconds), "by timed events"
+            method += "" if step.timed_every_copy else ", leaving out copies under 0.05 ms"
+        lines.append(_row("  waiting for copies", value, method))
     if is_cpu or step.disk_seconds:
         lines.append(_row("  waiting for the disk", _time(step.disk_seconds), "by the clock"))
     method = "by the clock" if is_cpu else "estimated from the forward pass"

@@ -39,6 +39,10 @@ class DiskCopy final : public Copy {
     spill_.finish();
   }
 
+  bool has_let_go() const override {
+    return spill_.has_let_go();
+  }
+
   bool prefetch() override {
     if (arriving_) {
       return true;

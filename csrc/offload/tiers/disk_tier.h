@@ -22,6 +22,9 @@ class Spill final : public Departure {
 
   bool is_done() override;
   void finish() override;
+  bool has_let_go() const override {
+    return source_.expired();
+  }
 
   // The source's owner until the source has been written, and for good if that fails.
   std::shared_ptr<void> unwritten();

@@ -32,6 +32,10 @@ class Departure {
   virtual bool is_done() = 0;
   // Lets go of the source as soon as that is safe, unless the transfer failed.
   virtual void finish() = 0;
+  // Whether it has succeeded and let go of the source by itself. Asking costs next to nothing.
+  virtual bool has_let_go() const {
+    return false;
+  }
 };
 
 // A storage that has come back.
@@ -154,8 +158,16 @@ class Outbox {
     }
   }
 
-  // Backward frees the newest first, and a departure that has been dropped holds nothing.
-  void forget_dropped() {
+  // Stops counting what holds no memory: the oldest once written, and the newest once backward has
+  // dropped them.
+  void forget_empty() {
+    while (!entries_.empty()) {
+      if (auto oldest = entries_.front().departure.lock(); oldest && !oldest->has_let_go()) {
+        break;
+      }
+      nbytes_ -= entries_.front().nbytes;
+      entries_.pop_front();
+    }
     while (!entries_.empty() && entries_.back().departure.expired()) {
       nbytes_ -= entries_.back().nbytes;
       entries_.pop_back();
