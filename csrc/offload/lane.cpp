@@ -88,7 +88,7 @@ void Lane::send_away(Record& record, double due_seconds) {
     if (!record.can_come_back()) {
       const ProfilerRange range("torch_storage_ext::offload");
       record.copy = tier->store(record.storage, record.start, record.stop);
-      outbox_.add(record.copy, record.nbytes, due_seconds);
+      outbox_.add(record.copy, record.nbytes, due_seconds, record.weak_from_this());
     }
   } catch (...) {
     ledger->set_state(record, State::kIdle);
@@ -97,13 +97,26 @@ void Lane::send_away(Record& record, double due_seconds) {
   record.release();
 }
 
+size_t Lane::leaving_bytes() const {
+  if (outbox_.nbytes() == 0 || compat::backward_pass_id() < 0) {
+    return outbox_.nbytes();
+  }
+  // Backward takes back a storage that is still on its way out, which is then resident again.
+  size_t nbytes = 0;
+  for (const auto& entry : outbox_.entries()) {
+    const auto record = entry.record.lock();
+    nbytes += record && record->state == State::kAway ? entry.nbytes : 0;
+  }
+  return nbytes;
+}
+
 int64_t Lane::freed_bytes() const {
-  return int64_t(ledger->absent_bytes()) - int64_t(outbox_.nbytes()) -
+  return int64_t(ledger->absent_bytes()) - int64_t(leaving_bytes()) -
          int64_t(ledger->stand_in_bytes);
 }
 
 Journal::Holdings Lane::holdings() const {
-  return {ledger->resident_bytes(), ledger->bytes(State::kShared), outbox_.nbytes(), freed_bytes()};
+  return {ledger->resident_bytes(), ledger->bytes(State::kShared), leaving_bytes(), freed_bytes()};
 }
 
 void OffloadLane::on_block() {

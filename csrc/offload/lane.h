@@ -52,6 +52,8 @@ class Lane {
   void open_step();
   // Starts an idle record's departure, unless another thread has taken it meanwhile.
   void send_away(Record& record, double due_seconds = 0);
+  // Of the records that count as away, but whose storages are still in memory.
+  size_t leaving_bytes() const;
   int64_t freed_bytes() const;
   Journal::Holdings holdings() const;
 

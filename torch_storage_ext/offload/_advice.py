@@ -90,7 +90,14 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
     if not third:
         return None
     first, second, last = min(held[:third]), min(held[third:-third]), min(held[-third:])
-    nbytes = 3 * min(second - first, last - second)
+    growth_bytes = 3 * min(second - first, last - second)
+    # The CPU's smaller tensors are missing from that, but those that were saved are known by name.
+    held_to_the_end = [
+        saved
+        for saved in step.storages
+        if saved.maker and saved.number < head * 0.9 and head < saved.let_go_at <= step.count
+    ]
+    nbytes = max(growth_bytes, sum(saved.nbytes for saved in held_to_the_end))
     if not _is_notable(step, nbytes):
         return None
     size = f"about {format_bytes(nbytes)}"

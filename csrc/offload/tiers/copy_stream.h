@@ -67,6 +67,10 @@ class CopyStream {
   // The best rate among the copies that were timed, or 0 if none of them has ended.
   double seconds_per_byte();
 
+  bool has_own_stream() const {
+    return stream_.has_value();
+  }
+
   std::optional<c10::Stream> compute_stream() const {
     return has_streams_ ? std::optional(current_stream(device)) : std::nullopt;
   }

@@ -193,7 +193,7 @@ class HostTier final : public Tier {
   }
 
   bool has_copy_stream() const override {
-    return link_->stream.compute_stream().has_value();
+    return link_->stream.has_own_stream();
   }
 
   std::optional<Window> staging_window() const override {

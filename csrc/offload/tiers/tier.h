@@ -13,6 +13,8 @@
 
 namespace tse::offload {
 
+struct Record;
+
 // How much may be in flight in one direction.
 struct Window {
   size_t nbytes;
@@ -97,16 +99,25 @@ class Outbox {
   struct Entry {
     std::weak_ptr<Departure> departure;
     size_t nbytes;
-    double due_seconds;  // When it should be done, for a caller that keeps a clock.
+    double due_seconds;                  // When it should be done, for a caller that keeps a clock.
+    std::weak_ptr<const Record> record;  // Whose storage the source is, if it is a record's.
   };
 
-  void add(const std::shared_ptr<Departure>& departure, size_t nbytes, double due_seconds = 0) {
-    entries_.push_back({departure, nbytes, due_seconds});
+  void add(
+      const std::shared_ptr<Departure>& departure,
+      size_t nbytes,
+      double due_seconds = 0,
+      std::weak_ptr<const Record> record = {}) {
+    entries_.push_back({departure, nbytes, due_seconds, std::move(record)});
     nbytes_ += nbytes;
   }
 
   size_t nbytes() const {
     return nbytes_;
+  }
+
+  const std::deque<Entry>& entries() const {
+    return entries_;
   }
 
   // Null if nothing is in flight.
