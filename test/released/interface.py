@@ -10,7 +10,9 @@ from torch_storage_ext import testing
 from torch_storage_ext.__main__ import main
 from torch_storage_ext.compat import torchtune, trl
 
-MODULES = [module.__name__ for module in (tse, testing, torchtune, trl)]
+MODULES = [
+    f"torch_storage_ext{name}" for name in ("", ".testing", ".compat.torchtune", ".compat.trl")
+]
 SPECIAL_METHODS = {"__enter__", "__exit__", "__tensor_flatten__", "__tensor_unflatten__"}
 
 
