@@ -248,6 +248,9 @@ class Arena final : public c10::Allocator {
   void trim_locked(size_t keep_cached_bytes) {
     cache_.shrink(keep_cached_bytes);
     high_water_bytes_ = live_bytes_ + std::min(high_water_bytes_ - live_bytes_, keep_cached_bytes);
+    if (keep_cached_bytes == 0) {  // What runs next should not pay for the last program's habits.
+      std::replace(usage_.begin(), usage_.end(), Usage::kSparse, Usage::kUnknown);
+    }
   }
 
   void postpone_idleness() {

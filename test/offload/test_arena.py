@@ -106,6 +106,7 @@ def test_scattered_pages_make_a_large_block_without_faults(leased):
 
 
 def test_the_optimizer_and_the_next_step_reuse_pages_without_faults(tmp_path):
+    _C.trim_block_pool(0)
     offloader = offloader_for("cpu", tmp_path)
     with offloader:
         warm_up(4 * MIB, 16)

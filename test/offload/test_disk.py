@@ -25,6 +25,7 @@ from offload_support import (
     round_trip,
     spill_files,
 )
+from torch_storage_ext import _C
 from torch_storage_ext.offload._disk import directory, spill_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -76,6 +77,7 @@ def test_nothing_from_outside_the_tensor_reaches_the_disk(block_pool, tmp_path):
         return [base[5000:900_001].fill_(1)]
 
     contents = []
+    _C.trim_block_pool(0)  # While it has free pages, the pool serves unasked.
     offloader = offloader_for("cpu", tmp_path, block_pool=block_pool)
     synchronize = offloader.synchronize
     offloader.synchronize = lambda: (
@@ -92,6 +94,7 @@ def test_ranges_of_every_alignment_round_trip(block_pool, tmp_path):
     starts = [0, 1, 4095, 4096, 4097]
     sizes = [1, 4095, 4096, 4097, 8192, MIB, MIB + 1, 8 * MIB + 5000]
     ranges = [slice(start, start + size) for start in starts for size in sizes]
+    _C.trim_block_pool(0)
     offloader = offloader_for("cpu", tmp_path, block_pool=block_pool)
     restored = round_trip(
         offloader, lambda: [data[: r.stop + 200_000].clone()[r] for r in ranges], "cpu"
