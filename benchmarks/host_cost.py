@@ -114,7 +114,7 @@ def main():
     peer = TRL if TRL in modes else COPIES
     print_heading("Mode", "Microseconds a tensor", f"Ratio ({peer} = 1)")
     for name, seconds in costs.items():
-        print_row(name, f"{seconds * 1e6:.1f}", f"{seconds / costs[peer]:.2f}x")
+        print_row(name, f"{seconds * 1e6:.1f}", f"{seconds / costs[peer]:.3f}x")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
         [--limits 0.3 ...] [--recompute-limits 0.55 ...] [--json FILE]
     python benchmarks/offload.py --show FILE
 
-Plain training, checkpointing, and checkpointing over the block pool are in every comparison. Sizes
+Plain training, checkpointing, and checkpointing over the block pool are the usual baselines. Sizes
 are in MiB above the loaded model. The peak is the highest of all steps, the first included. The
 other columns are medians over the timed steps, each of which is a fourth step or later.
 """
@@ -38,6 +38,7 @@ def main():
     add("--threads", nargs="+", type=positive, default=[1, 2])
     add("--rounds", type=positive, default=7, help="turns for each mode")
     add("--timed-steps", type=positive, default=1, help="in each turn")
+    add("--no-checkpointing", action="store_true", help="leave those two baselines out")
     add("--json", metavar="FILE", help="append each comparison to this file, as a line of JSON")
     add("--show", metavar="FILE", help="print the tables of such a file, and measure nothing")
     options = parser.parse_args()
@@ -65,6 +66,7 @@ def main():
                 rounds=options.rounds,
                 timed_steps=options.timed_steps,
                 threads=threads,
+                with_checkpointing=not options.no_checkpointing,
             )
             run = Run(name, threads, torch.__version__, results)
             if options.json:

@@ -57,15 +57,17 @@ def compare(
     rounds: int,
     timed_steps: int = 1,
     threads: int | None = None,
+    with_checkpointing: bool = True,
 ) -> list[Series]:
     """Measures the baselines and `modes`. In each round, each has a turn with `timed_steps`.
 
-    A mode's first turn begins with the warm-up. The block pool gives its pages back between turns,
-    so a later turn over it begins with one step that is not timed. That step also leaves the
-    clean-up which the next one has to pay for, as it would in training. Plain training goes first,
-    and the budgets' limits are shares of the peak of its first turn.
+    A mode's first turn begins with the warm-up, and a later turn with one step that is not timed.
+    That step brings back what the process lost while it waited, such as the block pool's pages, and
+    leaves the clean-up which the next one has to pay for, as it would in training. Plain training
+    goes first, and the budgets' limits are shares of the peak of its first turn.
     """
-    chosen = list({mode.name: mode for mode in [*BASELINES, *modes]}.values())
+    baselines = BASELINES if with_checkpointing else [PLAIN]
+    chosen = list({mode.name: mode for mode in [*baselines, *modes]}.values())
     turns = [(number, mode) for number in range(rounds) for mode in chosen]
     results: dict[str, Series] = {}
     processes: dict[str, ModeProcess] = {}
@@ -78,7 +80,7 @@ def compare(
                 process = ModeProcess(make_workload, mode, threads, allowed_bytes)
                 processes[mode.name] = stack.enter_context(process)
                 results[mode.name] = Series(mode, allowed_bytes)
-            untimed = WARM_UP_STEPS if number == 0 else int(mode.settings is not None)
+            untimed = WARM_UP_STEPS if number == 0 else 1
             steps = processes[mode.name].take_turn(untimed + timed_steps)
             results[mode.name].untimed.extend(steps[:untimed])
             results[mode.name].timed.extend(steps[untimed:])
