@@ -95,6 +95,9 @@ void BudgetLane::note_save(Record* record, size_t nbytes) {
   if (record != nullptr) {
     has_one_stream_ &= current_stream(ledger->device) == stream_;
     link_value(*record);
+    if (std::exchange(record->is_stand_in, false)) {  // Plain autograd holds it too, after all.
+      record->ledger->stand_in_bytes -= record->nbytes;
+    }
   }
   const size_t saved = meter_.usage.saved_bytes, count = growth_.size();
   growth_.push_back(saved);

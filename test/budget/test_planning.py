@@ -90,6 +90,11 @@ def test_limit_below_a_lean_steps_peak_stays_lean():
     assert planned(1400).jump_bytes == FIRST.jump_bytes
 
 
+def test_lean_step_rebuilds_little_at_once_if_it_can_offload():
+    assert planned(9000, history=()).chain_bytes < 1000
+    assert planned(9000, history=(), device=NO_OFFLOAD).chain_bytes > 9000
+
+
 def test_overshoot_is_taken_off_later_limits_until_the_step_runs_lean():
     over = replace(FIRST, lean=False, certain_peak_bytes=2300)
     once, twice = (history_of(FIRST, *[over] * count, limit_bytes=2000) for count in (1, 2))

@@ -16,13 +16,13 @@ from torch_storage_ext.offload._arguments import (
     whole,
     whole_or_none,
 )
+from torch_storage_ext.offload._facts import PHASE_NAMES
 from torch_storage_ext.offload._hooks import EngineHooks
 from torch_storage_ext.offload._machine import obtainable_bytes
 from torch_storage_ext.offload._setup import EngineSetup
 
 # The arena's slack, a huge page, and what malloc takes between two looks at the process.
 _CPU_NOISE_BYTES = 8 << 20
-_PHASES = ("the forward pass", "the code between the block and backward", "the backward pass")
 
 
 class MemoryBudget(EngineHooks):
@@ -149,7 +149,7 @@ class DevicePlanner:
             self._warn(
                 f"MemoryBudget could not keep {self._device} within its limit of "
                 f"{format_bytes(self._limit_bytes)}, and is using as little as it can. The peak "
-                f"was {format_bytes(peak)}, in {_PHASES[peak_phase]}. Weights and state from "
+                f"was {format_bytes(peak)}, in {PHASE_NAMES[peak_phase]}. Weights and state from "
                 f"before the step take {format_bytes(base)} of it. Gradients, temporaries and "
                 f"activations that cannot leave take the other {format_bytes(peak - base)}. "
                 "budget.report() has the details."

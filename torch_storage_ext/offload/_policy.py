@@ -113,7 +113,14 @@ def plan(
     margin = room // 100 + device.noise_bytes + (precedent.overshoot_bytes if precedent else 0)
     limit = max(limit_bytes - margin, 1) if limit_bytes else 0
     room = max(limit - base_bytes, 0)
-    lean = Plan(limit, lean=True, record_weights=not device.offloads, prefetch_bytes=room // 5)
+    lean = Plan(
+        limit,
+        lean=True,
+        record_weights=not device.offloads,
+        # A chain comes back all at once, with its sources. Offloading it would need less.
+        chain_bytes=room // 8 if device.offloads else _UNBOUNDED,
+        prefetch_bytes=room // 5,
+    )
     if precedent is None:
         return lean
 
