@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import inspect
 import os
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_storage_ext as tse
 from torch_storage_ext import _C
@@ -44,6 +46,12 @@ def assert_same_as_plain(program, offloader):
     assert results[0], "the program returned nothing to compare"
     assert_identical(results[1], results[0])
     assert offloader.stats.bytes_offloaded > 0
+
+
+def selective_cache_flag(through_hooks):
+    """What a newer torch's selective checkpointing must be told under any saved-tensor hooks."""
+    name = "respect_saved_tensors_hooks"
+    return {name: through_hooks} if name in inspect.signature(checkpoint).parameters else {}
 
 
 def mlp(device, layers=3, width=64):

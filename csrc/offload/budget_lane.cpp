@@ -28,7 +28,7 @@ BudgetLane::BudgetLane(
     size_t min_bytes)
     : Lane(std::move(records), std::move(place), std::move(gauge)),
       planner_(std::move(planner)),
-      recomputes_(planner_.attr("recompute").cast<bool>()),
+      recomputes_(planner_.attr(interned("recompute")).cast<bool>()),
       small_bytes_(std::min<size_t>(min_bytes, 64 << 10)),
       costs_(ledger->device),
       block_settings_(NumericSettings::now(ledger->device)) {}
@@ -47,21 +47,22 @@ void BudgetLane::on_step_begun() {
   stream_ = current_stream(ledger->device);
   has_one_stream_ = true;
   planned_saved_bytes_ = last_growth_.empty() ? 0 : last_growth_.back();
-  planner_.attr("begin_step")(meter_.usage.base_bytes);
+  planner_.attr(interned("begin_step"))(meter_.usage.base_bytes);
   replan();
 }
 
 void BudgetLane::replan() {
-  const py::object plan = planner_.attr("plan")(meter_.usage.base_bytes, planned_saved_bytes_);
+  const py::object plan =
+      planner_.attr(interned("plan"))(meter_.usage.base_bytes, planned_saved_bytes_);
   plan_ = {
-      plan.attr("limit_bytes").cast<size_t>(),
-      plan.attr("lean").cast<bool>(),
-      plan.attr("fits").cast<bool>(),
-      plan.attr("jump_bytes").cast<std::array<size_t, kPhases>>(),
-      plan.attr("offload_bytes").cast<size_t>(),
-      plan.attr("record_weights").cast<bool>(),
-      plan.attr("chain_bytes").cast<size_t>(),
-      plan.attr("prefetch_bytes").cast<size_t>()};
+      plan.attr(interned("limit_bytes")).cast<size_t>(),
+      plan.attr(interned("lean")).cast<bool>(),
+      plan.attr(interned("fits")).cast<bool>(),
+      plan.attr(interned("jump_bytes")).cast<std::array<size_t, kPhases>>(),
+      plan.attr(interned("offload_bytes")).cast<size_t>(),
+      plan.attr(interned("record_weights")).cast<bool>(),
+      plan.attr(interned("chain_bytes")).cast<size_t>(),
+      plan.attr(interned("prefetch_bytes")).cast<size_t>()};
 }
 
 void BudgetLane::on_step_ended() {
@@ -71,7 +72,7 @@ void BudgetLane::on_step_ended() {
   }
   last_growth_ = growth_;
   const Usage& usage = meter_.usage;
-  planner_.attr("end_step")(
+  planner_.attr(interned("end_step"))(
       "lean"_a = plan_.lean,
       "base_bytes"_a = usage.base_bytes,
       "saved_bytes"_a = usage.saved_bytes,

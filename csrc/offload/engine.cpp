@@ -94,13 +94,13 @@ const Packed& Packed::from_python(py::handle object) {
 
 Engine::Engine(py::object setup)
     : setup_(std::move(setup)),
-      stats_(setup_.attr("stats")),
-      min_bytes_(setup_.attr("min_bytes").cast<size_t>()),
-      is_budget_(!setup_.attr("make_planner").is_none()) {}
+      stats_(setup_.attr(interned("stats"))),
+      min_bytes_(setup_.attr(interned("min_bytes")).cast<size_t>()),
+      is_budget_(!setup_.attr(interned("make_planner")).is_none()) {}
 
 void Engine::enter() {
   const bool serves_cpu =
-      setup_.attr("block_pool").cast<bool>() && !(is_budget_ && has_accelerator_lane());
+      setup_.attr(interned("block_pool")).cast<bool>() && !(is_budget_ && has_accelerator_lane());
   auto lease = serves_cpu ? lease_arena() : nullptr;
   if (innermost_block(this).engine == nullptr) {
     close_failed_passes();
@@ -108,7 +108,7 @@ void Engine::enter() {
     for (const auto& lane : live_lanes()) {
       lane->begin_block();
     }
-    setup_.attr("begin_block")();
+    setup_.attr(interned("begin_block"))();
   }
   open_blocks.push_back({this, false, saves_, std::move(lease)});
   if (is_budget_) {
@@ -171,14 +171,14 @@ std::shared_ptr<Contents> Engine::save(py::handle object, const at::Tensor& tens
       const bool may_leave = packed->saved.contents->may_leave();
       return py::make_tuple(Packed::to_python(std::move(packed)), may_leave);
     });
-    py::object parts = setup_.attr("save_wrapper")(object, save_part);
+    py::object parts = setup_.attr(interned("save_wrapper"))(object, save_part);
     if (!parts.is_none()) {
-      const bool may_leave = parts.attr("may_leave").cast<bool>();
+      const bool may_leave = parts.attr(interned("may_leave")).cast<bool>();
       return may_leave ? Contents::of_wrapper(tensor, std::move(parts)) : Contents::kept(tensor);
     }
   }
   const auto reason = stays.value_or(Reason::kUnsupported);
-  const auto nbytes = setup_.attr("data_bytes")(object).cast<int64_t>();
+  const auto nbytes = setup_.attr(interned("data_bytes"))(object).cast<int64_t>();
   stats_.add_kept(reason, nbytes);
   auto contents = Contents::kept(tensor);
   if (const auto lane = reason == Reason::kParameter ? nullptr : lane_for(tensor.device())) {
@@ -328,23 +328,24 @@ std::shared_ptr<Lane> Engine::lane_for(c10::Device device) {
   const std::pair key(device.type(), device.index());
   if (lanes().count(key) == 0) {
     std::shared_ptr<Lane> lane;
-    if (setup_.attr("serves")(device).cast<bool>()) {
+    if (setup_.attr(interned("serves"))(device).cast<bool>()) {
       auto ledger =
           std::make_shared<Ledger>(device, stats_, is_budget_ ? Reason::kFits : Reason::kNewest);
-      Gauge gauge(device, setup_.attr("allocator_reader")(device), /*essential=*/is_budget_);
+      Gauge gauge(
+          device, setup_.attr(interned("allocator_reader"))(device), /*essential=*/is_budget_);
       if (is_budget_) {
         lane = std::make_shared<BudgetLane>(
             std::move(ledger),
             make_tier(device),
             std::move(gauge),
-            setup_.attr("make_planner")(device),
+            setup_.attr(interned("make_planner"))(device),
             min_bytes_);
       } else {
         lane = std::make_shared<OffloadLane>(
             std::move(ledger),
             make_tier(device),
             std::move(gauge),
-            setup_.attr("keep_bytes").cast<size_t>());
+            setup_.attr(interned("keep_bytes")).cast<size_t>());
       }
     }
     lanes_.emplace(key, std::move(lane));
@@ -353,25 +354,25 @@ std::shared_ptr<Lane> Engine::lane_for(c10::Device device) {
 }
 
 std::shared_ptr<Tier> Engine::make_tier(c10::Device device) {
-  if (!setup_.attr("offload").cast<bool>()) {
+  if (!setup_.attr(interned("offload")).cast<bool>()) {
     return nullptr;
   }
-  const Window disk_window = window_from(setup_.attr("disk_window"));
+  const Window disk_window = window_from(setup_.attr(interned("disk_window")));
   if (device.is_cpu()) {
-    return make_disk_tier(setup_.attr("cpu_disk")(), disk_window, stats_);
+    return make_disk_tier(setup_.attr(interned("cpu_disk"))(), disk_window, stats_);
   }
   if (!host_) {
     auto host = std::make_shared<HostMemory>();
-    host->limit_bytes = setup_.attr("host_limit_bytes")(device).cast<size_t>();
-    host->open_disk = setup_.attr("overflow_disk");
+    host->limit_bytes = setup_.attr(interned("host_limit_bytes"))(device).cast<size_t>();
+    host->open_disk = setup_.attr(interned("overflow_disk"));
     host->disk_window = disk_window;
     host_ = host_ ? host_ : host;
   }
   return make_host_tier(
       device,
-      window_from(setup_.attr("accelerator_window")),
-      setup_.attr("pin_memory").cast<bool>(),
-      setup_.attr("use_streams").cast<bool>(),
+      window_from(setup_.attr(interned("accelerator_window"))),
+      setup_.attr(interned("pin_memory")).cast<bool>(),
+      setup_.attr(interned("use_streams")).cast<bool>(),
       host_,
       stats_);
 }

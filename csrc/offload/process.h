@@ -62,6 +62,12 @@ class ProfilerRange {
 
 double now_seconds();
 
+// An attribute's name. With a new string for each call, Python's cache of lookups would never hit,
+// and would fill up with those strings.
+inline py::object interned(const char* name) {
+  return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
+}
+
 // Issues a RuntimeWarning, which the user's filters may turn into an exception.
 void warn(const std::string& message);
 

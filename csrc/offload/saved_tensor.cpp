@@ -118,7 +118,7 @@ void Contents::stop_following() {
   followed().by_tensor.erase(&impl);
   is_following_ = false;
   if (parts_) {
-    if (parts_.attr("stands_for")(tensor_).cast<bool>()) {
+    if (parts_.attr(interned("stands_for"))(tensor_).cast<bool>()) {
       std::exchange(tensor_, {});
     }
   } else if (is_plain_dense(impl) && is_same_storage(impl.unsafe_storage(), record_->storage)) {
@@ -141,7 +141,7 @@ at::Tensor Contents::unpack(bool reader_is_trusted) const {
     return tensor;
   }
   if (parts_) {
-    return parts_.attr("unpack")().cast<at::Tensor>();
+    return parts_.attr(interned("unpack"))().cast<at::Tensor>();
   }
   return at::Tensor(alias_on(*layout_, reader_is_trusted ? record_->load() : record_->surrender()));
 }

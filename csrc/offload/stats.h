@@ -65,8 +65,8 @@ class Stats {
   }
 
   int64_t failed_write_bytes() const {
-    static const auto names = intern("bytes_kept", "write failed");
-    return totals_.attr(names[0]).attr("get")(names[1], 0).cast<int64_t>();
+    static const auto names = intern("bytes_kept", "write failed", "get");
+    return totals_.attr(names[0]).attr(names[2])(names[1], 0).cast<int64_t>();
   }
 
  private:

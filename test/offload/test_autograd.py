@@ -1,7 +1,6 @@
 """The offloader is invisible: each program gives plain autograd's results and errors."""
 
 import functools
-import inspect
 import threading
 
 import pytest
@@ -18,6 +17,7 @@ from offload_support import (
     leaf,
     mlp,
     offloader_for,
+    selective_cache_flag,
 )
 
 PROGRAMS = []
@@ -420,8 +420,7 @@ def test_dispatch_modes_see_none_of_the_offloaders_copies(device, tmp_path):
 @pytest.mark.parametrize("budget", [False, True], ids=["offloader", "budget"])
 def test_selective_checkpointing_matches_plain_autograd(budget, device, tmp_path):
     """A torch that has the flag passes the cache of matrix products through the hooks."""
-    has_flag = "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters
-    flag = {"respect_saved_tensors_hooks": True} if has_flag else {}
+    flag = selective_cache_flag(True)
     contexts = functools.partial(
         create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
     )
@@ -436,4 +435,4 @@ def test_selective_checkpointing_matches_plain_autograd(budget, device, tmp_path
 
     hooks = tse.MemoryBudget(0, min_bytes=0) if budget else offloader_for(device, tmp_path)
     assert_same_as_plain(run, hooks)
-    assert hooks.stats.bytes_offloaded == (4 if has_flag else 1) * 32 * 64 * 4
+    assert hooks.stats.bytes_offloaded == (4 if flag else 1) * 32 * 64 * 4

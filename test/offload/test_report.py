@@ -38,7 +38,10 @@ def row(report, label):
     return float(figure.replace(",", "")) * scale, remark
 
 
-@pytest.mark.parametrize("kind", [tse.ActivationOffloader, tse.MemoryBudget])
+@pytest.mark.parametrize(
+    "kind",
+    [tse.ActivationOffloader, pytest.param(lambda: tse.MemoryBudget("1TiB"), id="MemoryBudget")],
+)
 def test_there_is_no_report_until_backward_has_finished(kind, device):
     context = kind()
     with context:

@@ -91,7 +91,7 @@ class DiskTier final : public Tier {
   }
 
   double seconds_per_byte() override {
-    return disk_.attr("seconds_per_byte")().cast<double>();
+    return disk_.attr(interned("seconds_per_byte"))().cast<double>();
   }
 
  private:
@@ -104,15 +104,15 @@ class DiskTier final : public Tier {
 Spill::Spill(
     const py::object& disk, HostBytes source, size_t skew, const py::object& wait_for_device)
     : source_(source.owner),
-      spill_(disk.attr("write")(to_python(std::move(source)), skew, wait_for_device)) {}
+      spill_(disk.attr(interned("write"))(to_python(std::move(source)), skew, wait_for_device)) {}
 
 bool Spill::is_done() {
-  return source_.expired() || spill_.attr("is_done")().cast<bool>();
+  return source_.expired() || spill_.attr(interned("is_done"))().cast<bool>();
 }
 
 void Spill::finish() {
   if (!source_.expired()) {
-    spill_.attr("finish")();
+    spill_.attr(interned("finish"))();
   }
 }
 
@@ -124,11 +124,11 @@ std::shared_ptr<void> Spill::unwritten() {
 }
 
 py::object Spill::start_read(HostBytes target, const py::object& wait_for_device) {
-  return spill_.attr("start_read")(to_python(std::move(target)), wait_for_device);
+  return spill_.attr(interned("start_read"))(to_python(std::move(target)), wait_for_device);
 }
 
 void Spill::finish_read(const py::object& job) {
-  spill_.attr("finish_read")(job);
+  spill_.attr(interned("finish_read"))(job);
 }
 
 std::shared_ptr<Tier> make_disk_tier(py::object disk, Window window, Stats stats) {

@@ -129,7 +129,7 @@ class HostCopy final : public Copy {
 
   std::shared_ptr<HostBuffer> unstage(bool wait) {
     stage();
-    if (reading_ && !wait && !reading_.attr("has_succeeded")().cast<bool>()) {
+    if (reading_ && !wait && !reading_.attr(interned("has_succeeded"))().cast<bool>()) {
       return nullptr;
     }
     auto buffer = std::exchange(staged_, nullptr);
