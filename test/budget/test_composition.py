@@ -18,6 +18,7 @@ from offload_support import (
     leaf,
     mlp,
     no_cycle_collector,
+    selective_cache_flag,
 )
 
 UNIT = 32 * 64 * 4
@@ -109,7 +110,9 @@ def selectively():
 WRAPS = {
     "reentrant checkpoint": checkpointing(use_reentrant=True),
     "checkpoint": checkpointing(use_reentrant=False),
-    "selective checkpoint": checkpointing(use_reentrant=False, context_fn=selectively),
+    "selective checkpoint": checkpointing(
+        use_reentrant=False, context_fn=selectively, **selective_cache_flag(False)
+    ),
     "compile": lambda layer: torch.compile(layer, backend="aot_eager"),
     "vmap": torch.vmap,
     "wrapper subclass": lambda layer: lambda x: Unwrap.apply(layer(Wrap.apply(x))),

@@ -146,6 +146,7 @@ def test_when_everything_fits_nothing_moves_after_the_first_steps(training, mode
 
 
 @pytest.mark.sim
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot give the device's capacity")
 def test_no_limit_is_what_the_device_can_give(model):
     capacity = max(steady(PLAIN, model)) * 2 // 3
     model.zero_grad()

@@ -8,6 +8,7 @@ import transformers
 from torch.utils import checkpoint
 
 import torch_storage_ext as tse
+from offload_support import selective_cache_flag
 
 CAUSES = {
     "logits": "The logits set the peak",
@@ -97,7 +98,11 @@ def test_selective_checkpointing_but_not_the_plain_kind(context):
         model = llama()
         for layer in model.model.layers:
             layer.forward = functools.partial(
-                checkpoint.checkpoint, layer.forward, use_reentrant=False, context_fn=context_fn
+                checkpoint.checkpoint,
+                layer.forward,
+                use_reentrant=False,
+                context_fn=context_fn,
+                **selective_cache_flag(False),
             )
         assert diagnose(context, model) == expected
 
