@@ -26,7 +26,9 @@ DECODED = VALUES * 0.5 + 1
 
 def load_with_allowed_classes():
     # The first release's users had to allow the class of views too, by this name.
-    with torch.serialization.safe_globals([Clear, Coded, HandWritten, EncodedView]):
+    # It is not in the block, whose end would take back the package's own permission for it.
+    torch.serialization.add_safe_globals([EncodedView])
+    with torch.serialization.safe_globals([Clear, Coded, HandWritten]):
         return torch.load(FILES / "tensors.pt", weights_only=True)
 
 
