@@ -163,7 +163,8 @@ std::shared_ptr<Contents> Engine::save(py::handle object, const at::Tensor& tens
     return stays == Reason::kParameter ? keep(tensor, *stays) : save_dense(tensor, stays);
   }
   if (!stays) {
-    const py::cpp_function save_part([this](py::handle part) {
+    const auto save_part = make_callable([this](const py::tuple& arguments) {
+      const py::object part = arguments[0];
       const auto inner = part.cast<at::Tensor>();
       std::unique_ptr<Packed> packed(
           new Packed{{inner, save(part, inner)}, shared_from_this(), nullptr});

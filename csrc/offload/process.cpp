@@ -1,6 +1,7 @@
 #include "process.h"
 
 #include <ATen/ops/empty.h>
+#include <torch/csrc/Exceptions.h>
 
 #include <chrono>
 
@@ -51,6 +52,26 @@ bool OwnOps::are_running() {
 
 double now_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+py::object make_callable(CallableBody body) {
+  static PyMethodDef definition = {
+      "callable",
+      [](PyObject* self, PyObject* arguments) -> PyObject* {
+        try {
+          const auto& held = *static_cast<CallableBody*>(PyCapsule_GetPointer(self, nullptr));
+          return held(py::reinterpret_borrow<py::tuple>(arguments)).release().ptr();
+        } catch (...) {
+          torch::translate_exception_to_python(std::current_exception());
+          return nullptr;
+        }
+      },
+      METH_VARARGS,
+      nullptr};
+  const py::capsule self(new CallableBody(std::move(body)), [](void* held) {
+    delete static_cast<CallableBody*>(held);
+  });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
 }
 
 void warn(const std::string& message) {

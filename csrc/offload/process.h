@@ -68,6 +68,11 @@ inline py::object interned(const char* name) {
   return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
 }
 
+// A Python callable that is made for one use. With the pybind11 of torch 2.11, each
+// py::cpp_function leaves an object behind.
+using CallableBody = std::function<py::object(const py::tuple& arguments)>;
+py::object make_callable(CallableBody body);
+
 // Issues a RuntimeWarning, which the user's filters may turn into an exception.
 void warn(const std::string& message);
 

@@ -77,13 +77,14 @@ void prepare_use(const c10::Storage& storage, const c10::Event* filled, c10::Str
 }
 
 py::object CopyStream::idle_point() {
-  return py::cpp_function([event = stream_ ? record(*stream_) : nullptr, on = device] {
+  return make_callable([event = stream_ ? record(*stream_) : nullptr, on = device](const auto&) {
     // This stays the I/O thread's device. With any other current, CUDA would make a context there.
     c10::impl::getDeviceGuardImpl(on.type())->setDevice(on);
     if (event && wait_left_out != Wait::kBeforeDisk) {
       const py::gil_scoped_release no_gil;
       event->synchronize();
     }
+    return py::none();
   });
 }
 
