@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 def _runs_its_own_ops(cls: type[Tensor]) -> bool:
@@ -71,3 +72,9 @@ class WeakStorage:
         """0 once it has expired."""
         storage = UntypedStorage._new_with_weak_ptr(self._reference.cdata)
         return 0 if storage is None else storage.nbytes()
+
+
+def outside_modes() -> AbstractContextManager[object]:
+    """A block that runs as if no dispatch mode were set. New ones may be entered inside it."""
+    block: AbstractContextManager[object] = _disable_current_modes()
+    return block

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torch_storage_ext._torch.op_watcher import OpWatcher, WeakStorage
+from torch_storage_ext._torch.op_watcher import OpWatcher, WeakStorage, outside_modes
 from torch_storage_ext._torch.opinfo import tree_leaves, without_torch_function
 from torch_storage_ext.storage import storage_id, storage_use_count
 from torch_storage_ext.testing._contents import holders
@@ -151,7 +151,8 @@ class LeakGuard:
         # process's first op under a mode, which imports much of torch and leaves reference cycles
         # through its callers' frames. Inside the block, those would look like leaks.
         for inference_mode in (False, True):
-            _owners_of_a_bare_storage(inference_mode)
+            with outside_modes():  # Under a fake mode, the probe would have no storage.
+                _owners_of_a_bare_storage(inference_mode)
         self._made.clear()
         with contextlib.ExitStack() as undo:
             if gc.isenabled():
