@@ -22,6 +22,37 @@ import torch, torch_storage_ext as tse
 assert tse.storage_use_count(torch.ones(1)) == 1
 print(tse.__file__, tse._C.__file__, torch.__version__, sep="\\n")
 """
+TRAINING = """
+import contextlib
+from torch.multiprocessing.reductions import StorageWeakRef
+
+def train(context):
+    torch.manual_seed(0)
+    layers = [torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.GELU()) for _ in range(4)]
+    model, gradients = torch.nn.Sequential(*layers), []
+    for batch in torch.randn(3, 512, 128):
+        activations = []
+        with context:
+            for layer in layers:
+                batch = layer(batch)
+                activations.append(StorageWeakRef(batch.untyped_storage()))
+            loss = batch.square().mean()
+        if isinstance(context, tse.MemoryBudget):
+            context.synchronize()
+        freed = [activation.expired() for activation in activations[:-1]]  # `batch` is the last.
+        loss.backward()
+        for parameter in model.parameters():  # torch.optim would take seconds to import Dynamo.
+            gradients.append(parameter.grad)
+            parameter.detach().sub_(parameter.grad)
+        model.zero_grad()
+    return freed, gradients
+
+freed, expected = train(contextlib.nullcontext())
+assert not any(freed), freed
+freed, gradients = train(tse.MemoryBudget(0))
+assert all(freed), freed
+assert all(map(torch.equal, gradients, expected))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +72,7 @@ def offline(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def users_packages(tmp_path_factory):
-    """Links to all that is installed here, except this project."""
+    """A folder of links to every package that is installed here, except this project."""
     links = tmp_path_factory.mktemp("packages")
     for folder in filter(Path.is_dir, map(Path, site.getsitepackages())):
         for entry in folder.iterdir():
@@ -74,8 +105,8 @@ class Environment:
         return process.stdout
 
     def first_use(self):
-        """Returns the binary that it loaded."""
-        package, binary, version = self.python("-c", FIRST_USE).splitlines()
+        """Imports the installed package and trains with it. Returns the binary that it loaded."""
+        package, binary, version = self.python("-c", FIRST_USE + TRAINING).splitlines()
         assert Path(package).parent == self.site / "torch_storage_ext"
         assert version == torch.__version__
         return Path(binary)
@@ -124,7 +155,7 @@ def wheel(project, environment):
 
 
 @pytest.mark.parametrize("make_requirement", [folder, git_url, sdist, wheel])
-def test_a_plain_install_builds_at_first_import_for_the_users_torch(
+def test_a_plain_install_builds_for_the_users_torch_and_trains_within_a_budget(
     project, environment, make_requirement
 ):
     requirement = make_requirement(project, environment)
