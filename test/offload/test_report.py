@@ -82,6 +82,19 @@ def test_each_storage_counts_once_and_parameters_do_not(min_bytes, device, tmp_p
     assert fates(offloader.report()) == (UNIT, 0, 0)
 
 
+def test_a_storage_in_use_counts_once_and_whole(device, tmp_path):
+    offloader = offloader_for(device, tmp_path)
+    weight, dataset = nn.Parameter(leaf(device, SIZE).detach()), leaf(device, 4, SIZE).detach()
+    with offloader:
+        loss = (weight * dataset[0]).sum() + (weight * dataset[0]).sum()
+    with offloader:
+        loss = loss + (weight * dataset[3]).sum()
+    loss.backward()
+    report = offloader.report()
+    assert fates(report) == (4 * UNIT, 0, 0)
+    assert row(report, "in use") == (4 * UNIT, f"1 x float32[{SIZE}] for mul, in a larger storage")
+
+
 def test_a_sparse_tensor_counts_once():
     offloader, x = tse.ActivationOffloader(), nn.Parameter(torch.randn(64, 4))
     matrix = torch.eye(64).to_sparse()
@@ -141,7 +154,7 @@ def test_it_finds_the_peak_and_divides_it(device, tmp_path):
     assert row(report, "gradients, temporaries")[0] == pytest.approx(64 * UNIT, rel=0.1)
     assert row(report, "newest") == (14 * UNIT, f"14 x float32[{SIZE}] from sin")
     assert report.plain_peak_bytes == report.peak_bytes
-    assert "`keep_bytes` covers it all" in str(report)
+    assert "`keep_bytes` covers them all" in str(report)
 
 
 def test_a_storage_that_is_read_on_its_way_out_counts_once(device, tmp_path):
@@ -169,7 +182,7 @@ def test_peaks_match_the_allocators_own(accelerator):
     assert report.plain_peak_bytes == pytest.approx(peaks[1], abs=2 * UNIT)
     assert "at most" not in str(report)
 
-    step(offloader, x, 32)  # The counter stands at the plain peak, and must be left there.
+    step(offloader, x, 32)  # torch's counter still shows the plain peak, and must not change.
     assert (
         peaks[0]
         <= offloader.report().peak_bytes
@@ -266,7 +279,7 @@ def test_it_keeps_no_tensor_or_graph_alive():
     assert report.kept_bytes > 0
 
 
-def test_plot_writes_a_picture_or_names_the_extra(tmp_path, monkeypatch):
+def test_plot_writes_a_picture_or_says_what_to_install(tmp_path, monkeypatch):
     offloader = tse.ActivationOffloader()
     step(offloader, leaf("cpu", SIZE))
     offloader.report().plot(tmp_path / "step.svg")
@@ -274,5 +287,5 @@ def test_plot_writes_a_picture_or_names_the_extra(tmp_path, monkeypatch):
     assert all(text in picture for text in ("cpu: peak", "saved activations", "backward"))
 
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ImportError, match=r"torch_storage_ext\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         offloader.report().plot(tmp_path / "other.png")

@@ -1,4 +1,4 @@
-"""Each of the report's diagnoses on transformers' Llama, and that its remedy ends it."""
+"""The report's advice, on transformers' Llama: each note appears only when its cause is there."""
 
 import functools
 
@@ -17,7 +17,7 @@ CAUSES = {
     "selective": "selective checkpointing",
     "autocast": "Autocast's cache",
     "small": "Many small storages",
-    "fits": "Nothing left memory",
+    "fits": "Every activation stayed",
     "outside": "after the `with` block",
     "gradients": "gradients fill the memory",
 }

@@ -13,6 +13,7 @@ from torch_storage_ext.offload._facts import (
     is_compiled,
     op_name,
 )
+from torch_storage_ext.offload.stats import Reason
 
 _MAX_NOTES = 2
 # A cause is named only if it explains this share of what the step added to the memory in use.
@@ -23,9 +24,12 @@ _SAVES_IN_HEAD = 3
 
 
 def advise(step: DeviceStep) -> list[str]:
-    """The most useful notes, of which there may be none."""
+    """Returns the most useful notes, if there are any.
+
+    Each check returns a note or None. The general checks run only if no specific cause is found.
+    """
     causes = (_failed_writes, _wholly_compiled, _logits, _held_elsewhere, _small_storages)
-    for checks in (causes, (_nothing_left,), (_outside_the_forward_pass,)):
+    for checks in (causes, (_everything_stayed,), (_outside_the_forward_pass,)):
         if notes := [note for check in checks if (note := check(step))]:
             return notes[:_MAX_NOTES]
     return []
@@ -59,7 +63,7 @@ def _wholly_compiled(step: DeviceStep) -> str | None:
 
 
 def _saved_logits(step: DeviceStep) -> list[SavedStorage]:
-    """A loss may save them whole, or a row of the batch at a time."""
+    """The storages that hold logits. A loss may save them whole, or one sequence at a time."""
     found = [
         saved
         for saved in step.storages
@@ -81,7 +85,7 @@ def _logits(step: DeviceStep) -> str | None:
 
 
 def _held_elsewhere(step: DeviceStep) -> str | None:
-    """Finds memory that grows from layer to layer, and is not autograd's alone."""
+    """Finds memory that grows with each layer, and that something besides autograd holds."""
     logits = _saved_logits(step)
     head = logits[0].number - _SAVES_IN_HEAD if logits else step.count
     held = [at.held_bytes for at in step.timeline if at.phase == FORWARD and at.number <= head]
@@ -91,7 +95,8 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
         return None
     first, second, last = min(held[:third]), min(held[third:-third]), min(held[-third:])
     growth_bytes = 3 * min(second - first, last - second)
-    # The CPU's smaller tensors are missing from that, but those that were saved are known by name.
+    # On the CPU, `held_bytes` misses small tensors. So also add up the saved storages that were
+    # made well before the output head, and that were still held when the head ran.
     held_to_the_end = [
         saved
         for saved in step.storages
@@ -104,7 +109,8 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
     if step.uses_checkpointing:
         return (
             f"Checkpointed regions hold {size} where saved-tensor hooks cannot reach it, as "
-            "selective checkpointing's own cache does. Turn it off, and let a MemoryBudget choose."
+            "selective checkpointing does with its cache. Turn selective checkpointing off, and "
+            "let a MemoryBudget choose what to recompute."
         )
     casts = sum(
         saved.nbytes
@@ -117,8 +123,9 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
             "leave. Pass `cache_enabled=False` to `torch.autocast`."
         )
     return (
-        f"The model itself holds {size} more by the end of the forward pass, which cannot leave. "
-        "If that is a key-value cache, pass `use_cache=False`. Or it may be each layer's outputs."
+        f"The model itself holds {size} more by the end of the forward pass, and that cannot be "
+        "freed. If it is a key-value cache, pass `use_cache=False`. If it is each layer's hidden "
+        "states or attentions, do not ask for them."
     )
 
 
@@ -131,7 +138,7 @@ def _small_storages(step: DeviceStep) -> str | None:
     )
 
 
-def _nothing_left(step: DeviceStep) -> str | None:
+def _everything_stayed(step: DeviceStep) -> str | None:
     reasons = Counter[str]()
     for saved in step.storages:
         reasons[saved.reason] += saved.nbytes
@@ -139,11 +146,11 @@ def _nothing_left(step: DeviceStep) -> str | None:
         return None
     [(reason, _)] = reasons.most_common(1)
     remedies = {
-        "fits": "Nothing left memory, as nothing had to or could. If there is room, use a larger "
-        "batch.",
-        "newest": "Nothing left memory, as `keep_bytes` covers it all. Lower that to save memory.",
+        Reason.FITS: "None had to leave, or none could. If there is room, use a larger batch.",
+        Reason.NEWEST: "`keep_bytes` covers them all. Lower that to save memory.",
     }
-    return remedies.get(reason, f"Nothing left memory. The main reason was: {reason}.")
+    remedy = remedies.get(reason, f'The main reason was "{reason}".')
+    return f"Every activation stayed in memory. {remedy}"
 
 
 def _outside_the_forward_pass(step: DeviceStep) -> str | None:

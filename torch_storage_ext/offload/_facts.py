@@ -1,4 +1,7 @@
-"""What the engine wrote down about one device's step. csrc/offload/journal.h explains each fact."""
+"""What the engine recorded about one device's step, for the report and its advice.
+
+The three classes mirror the structs in csrc/offload/journal.h, which explains every field.
+"""
 
 import functools
 import re
@@ -8,12 +11,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_storage_ext.offload.stats import Reason
+
 FORWARD, BETWEEN, BACKWARD = range(3)
 PHASE_NAMES = ("the forward pass", "the code between the block and backward", "the backward pass")
 KEPT, OFFLOADED, RECOMPUTED = range(3)
 
 
 class SavedStorage(NamedTuple):
+    """A storage that the forward pass saved. `number` is its place in the order of first saves.
+
+    `maker` and `reader` name the autograd nodes that produced it and that read it in backward.
+    `let_go_at` is how many storages had been saved by the time that only autograd held this one.
+    """
+
     number: int
     nbytes: int
     shape: tuple[int, ...]
@@ -27,6 +38,12 @@ class SavedStorage(NamedTuple):
 
 
 class Interval(NamedTuple):
+    """The time between two readings of the memory in use.
+
+    `freed_bytes` is how much more plain autograd would have had in memory. `held_bytes` is the
+    size of the tensors that were not saved, or that something besides autograd held too.
+    """
+
     end_seconds: float
     phase: int
     number: int
@@ -38,6 +55,8 @@ class Interval(NamedTuple):
 
 @dataclass
 class DeviceStep:
+    """One step on one device. `count` is how many storages it saved."""
+
     device: torch.device
     peak_is_exact: bool
     plain_peak_bytes: int
@@ -55,7 +74,7 @@ class DeviceStep:
     disk_seconds: float
     replay_seconds: float
     timed_every_copy: bool
-    # Asking waits for the device, so it is left until the report is printed.
+    # Calling this waits for the device, so it is put off until the report is printed.
     copy_seconds: Callable[[], float | None]
 
     @classmethod
@@ -64,10 +83,10 @@ class DeviceStep:
         step.peak = Interval._make(step.peak)
         step.timeline = list(map(Interval._make, step.timeline))
         step.storages = sorted(map(SavedStorage._make, step.storages))
-        # Compiled code saves aliases of the weights, which nothing marks as parameters.
-        weights = {saved for saved in step.storages if _is_outside_compiled_code(saved)}
+        weights = {saved for saved in step.storages if _is_weight_of_compiled_code(saved)}
         step.storages = [saved for saved in step.storages if saved not in weights]
         step.bytes_by_fate[KEPT] -= sum(saved.nbytes for saved in weights)
+        # The engine counts a storage as offloaded when its write begins, even if the write fails.
         failed = min(step.failed_write_bytes, step.bytes_by_fate[OFFLOADED])
         step.bytes_by_fate[OFFLOADED] -= failed
         step.bytes_by_fate[KEPT] += failed
@@ -86,14 +105,15 @@ class DeviceStep:
         return self.peak.peak_bytes - self.state_bytes
 
     def split(self, interval: Interval) -> tuple[int, int, int]:
-        """The interval's peak as weights and state, saved activations, and the rest."""
+        """Divides the interval's peak into weights and state, saved activations, and the rest."""
         state = min(self.state_bytes, interval.peak_bytes)
         saved = min(interval.saved_bytes, interval.peak_bytes - state)
         return state, saved, interval.peak_bytes - state - saved
 
 
-def _is_outside_compiled_code(saved: SavedStorage) -> bool:
-    never_let_go = saved.fate == KEPT and saved.reason == "in use"
+def _is_weight_of_compiled_code(saved: SavedStorage) -> bool:
+    """Compiled code saves aliases of the weights, and nothing marks those as parameters."""
+    never_let_go = saved.fate == KEPT and saved.reason == Reason.IN_USE
     return never_let_go and not saved.maker and is_compiled(saved.reader)
 
 
@@ -103,7 +123,7 @@ def is_compiled(node: str) -> bool:
 
 @functools.lru_cache(1024)
 def op_name(name: str) -> str:
-    """One plain name for an op and its autograd node, such as `log_softmax`."""
+    """Turns both `aten::_log_softmax` and `LogSoftmaxBackward0` into `log_softmax`."""
     if is_compiled(name):
         return "compiled code"
     name = name.rpartition("::")[2]

@@ -21,10 +21,7 @@ def plot_steps(steps: list[DeviceStep], path: str | os.PathLike[str]) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError(
-            "plotting a report needs matplotlib. Install it, or the extra that brings it: "
-            "pip install 'torch_storage_ext[plot]'"
-        ) from error
+        raise ImportError("plotting a report needs matplotlib: pip install matplotlib") from error
     # A bare figure needs no display, and leaves pyplot's state alone.
     figure = Figure(figsize=(9, 0.6 + 3.6 * len(steps)), dpi=120, layout="constrained")
     for index, step in enumerate(steps, start=1):
@@ -37,7 +34,7 @@ def plot_steps(steps: list[DeviceStep], path: str | os.PathLike[str]) -> None:
 def _draw(axes: "Axes", step: DeviceStep) -> None:
     top = max(step.plain_peak_bytes, step.peak.peak_bytes)
     unit, scale = ("GiB", 2**30) if top >= 2**32 else ("MiB", 2**20)
-    # Each interval is drawn at its peak, from the end of the one before it.
+    # Each interval is drawn as a level line at its peak, starting where the previous one ends.
     intervals = [step.timeline[0], *step.timeline]
     times = [0.0, *(at.end_seconds * 1e3 for at in step.timeline)]
     layers = zip(*([nbytes / scale for nbytes in step.split(at)] for at in intervals), strict=True)
@@ -56,7 +53,7 @@ def _draw(axes: "Axes", step: DeviceStep) -> None:
     at_op = f" at {op_name(step.peak_op)}" if step.peak_op else ""
     plain_peak = format_bytes(step.plain_peak_bytes)
     axes.set_title(f"{step.device}: peak {peak}{at_op}; {plain_peak} if all were kept", loc="left")
-    # Where the weights dwarf the rest, starting from zero would hide the step.
+    # The weights can dwarf everything else, so an axis that began at zero could hide the step.
     span = max(top - step.state_bytes, 1)
     axes.set_ylim(max(step.state_bytes - span / 4, 0) / scale, (top + 0.15 * span) / scale)
     axes.set_xlim(0, times[-1])

@@ -1,5 +1,6 @@
 """`StepReport`: where the memory of one training step went."""
 
+import math
 import os
 import textwrap
 from collections import Counter
@@ -15,6 +16,7 @@ from torch_storage_ext.offload._facts import (
     op_name,
 )
 from torch_storage_ext.offload._plot import plot_steps
+from torch_storage_ext.offload.stats import Reason
 
 _WIDTH = 100
 _LARGEST_ROWS = 5
@@ -33,18 +35,19 @@ class StepReport:
     >>> report.kept_bytes + report.offloaded_bytes + report.recomputed_bytes
     262144
 
-    It holds no tensor, and later steps do not change it. With several devices, the text and the
-    plot describe each, the peaks are those of the fullest accelerator, and other sizes are sums.
+    A report holds no tensor, and later steps do not change it. With several devices, the text and
+    the plot describe each one. The two peaks are then those of the fullest accelerator, and the
+    other attributes are sums over the devices.
 
     Attributes:
         peak_bytes: The most memory in use, weights included: what an accelerator's allocator had
             handed out, or for a model on the CPU the process's resident memory. On an accelerator
             it is exact if the step raised torch's own peak counter, and otherwise may be too high.
         plain_peak_bytes: What the peak would have been if every saved storage had stayed.
-        kept_bytes: Saved for backward, and in memory throughout. This and the next two count each
-            storage once, and leave out parameters.
-        offloaded_bytes: Saved for backward, and sent to the host or the disk.
-        recomputed_bytes: Saved for backward, and dropped to be computed again.
+        kept_bytes: What was saved for backward and stayed in memory. This and the next two count
+            each storage once, at its whole size, and leave out parameters.
+        offloaded_bytes: What was saved for backward and sent to the host or the disk.
+        recomputed_bytes: What was saved for backward and dropped, to be computed again.
     """
 
     def __init__(self, steps: list[DeviceStep]) -> None:
@@ -61,7 +64,7 @@ class StepReport:
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws the step's memory over time. The suffix of `path` chooses the format.
 
-        This needs matplotlib, which the `plot` extra installs.
+        This needs matplotlib.
         """
         plot_steps(self._steps, path)
 
@@ -99,7 +102,7 @@ def _time_lost(step: DeviceStep) -> list[str]:
     if not is_cpu and step.bytes_by_fate[OFFLOADED]:
         seconds = step.copy_seconds()
         if seconds is None:
-            value, method = "unknown", "they block, or this device cannot time them"
+            value, method = "unknown", "the copies block, or this device cannot time them"
         else:
             value, method = _time(seconds), "by timed events"
             method += "" if step.timed_every_copy else ", leaving out copies under 0.05 ms"
@@ -123,6 +126,10 @@ def _largest_kept(step: DeviceStep) -> list[str]:
         what = f"{counts[kind]} x {str(dtype).removeprefix('torch.')}{list(shape)}"
         what += f" from {op_name(maker)}" if maker else ""
         what += f" for {op_name(reader)}" if reader and reader != maker else ""
+        # The size is that of the whole storage, but the shape may be that of a small view, such as
+        # a batch cut from a dataset. A sparse or nested tensor's shape says nothing about its size.
+        if shape and reason != Reason.UNSUPPORTED and math.prod(shape) * dtype.itemsize < nbytes:
+            what += ", in a larger storage"
         rows.append(_row(f"  {reason}", format_bytes(nbytes * counts[kind]), what))
     return ["Largest kept, by reason", *rows] if rows else []
 
