@@ -12,10 +12,8 @@ import gc
 import os
 import sys
 import traceback
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -24,13 +22,14 @@ from hardware import (
     Hardware,
     argument_parser,
     has_trl,
-    positive,
     print_heading,
     print_row,
     sim_device,
     trl_offloader,
 )
 from sim_device import llama
+from torch_storage_ext._comparison.arguments import positive
+from torch_storage_ext.offload._machine import available_host_bytes
 
 MIB, GIB = 2**20, 2**30
 STEPS = 4
@@ -48,7 +47,8 @@ EXPENSIVE_OPS = [
     aten._scaled_dot_product_fused_attention_overrideable.default,
 ]
 
-# For each link in GB/s: a limit as a share of plain training's peak, and whether to offload.
+# The budgets to measure at each speed of the link to the host, in GB/s. Each is a limit, as a share
+# of plain training's peak, and whether the budget may offload.
 BUDGETS = {
     12: [(0.16, True)],
     50: [(1.15, True), (0.56, False), (0.35, True), (0.12, True)],
@@ -103,7 +103,7 @@ MODES = {
 
 
 class Result(NamedTuple):
-    """The peak is the highest of all steps. The rest is of the last step, where it is known."""
+    """The highest peak of all steps, and the last step's time and bytes (None if unknown)."""
 
     peak_bytes: int
     step_seconds: float
@@ -192,7 +192,7 @@ def print_result(name, limit, result, plain):
 
 
 def print_table(bench, modes, link=None):
-    """Goes on after a mode fails, and returns what went wrong."""
+    """Measures and prints every mode, even after one has failed. Returns what went wrong."""
     problems = []
     print_heading("Mode", "Limit", "Peak", "Step", "Offloaded MiB", "Recomputed MiB", "Gradients")
     for name, limit, mode in rows(modes, link):
@@ -209,15 +209,8 @@ def print_table(bench, modes, link=None):
     return problems
 
 
-def available_host_bytes():
-    """In a container, psutil reports the whole machine's memory, and not the container's limit."""
-    files = map(Path("/sys/fs/cgroup").joinpath, ["memory.max", "memory/memory.limit_in_bytes"])
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return min([psutil.virtual_memory().available, *(int(n) for n in limits if n != "max")])
-
-
 def layers_that_fit():
-    """By estimates for one full-size layer, which leave room for fragmentation."""
+    """How many full-size layers the device and the host hold, with room for fragmentation."""
     device_free_bytes, _ = torch.accelerator.get_memory_info()
     # Weights, gradients and the expected gradients take 1.2 GiB, and activations 1.7 GiB.
     on_device = (device_free_bytes - 4 * GIB) / (3.3 * GIB)

@@ -35,7 +35,7 @@ class Hardware:
         return sim_device.now() if self.simulated else time.perf_counter()
 
     def bytes_to_host(self):
-        """A running total, which only the simulated device keeps."""
+        """The bytes copied to the host so far. Only the simulated device counts them."""
         return sim_device.counters().bytes_to_host if self.simulated else None
 
     def take_race_reports(self):
@@ -65,12 +65,6 @@ def argument_parser(docstring):
     return parser
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
 def print_row(*cells):
     """Prints a row of a Markdown table at once, so that it outlives a later crash."""
     print("|", " | ".join(cells), "|", flush=True)
@@ -81,6 +75,7 @@ def print_heading(*cells):
     print("|" + "---|" * len(cells))
 
 
+# scripts/device_check.py runs this file to learn which device it is checking.
 if __name__ == "__main__":
     simulate = argument_parser("Names the accelerator.").parse_args().sim_device
     if not simulate and not torch.accelerator.is_available():

@@ -20,11 +20,11 @@ from hardware import (
     Hardware,
     argument_parser,
     has_trl,
-    positive,
     print_heading,
     print_row,
     trl_offloader,
 )
+from torch_storage_ext._comparison.arguments import positive
 
 OPS = 200
 ELEMENTS = 1024
@@ -70,7 +70,8 @@ def step_seconds(name, context, leaf):
             hidden = hidden.sin()
         loss = hidden.sum()
     if name == OFFLOADED:
-        context.synchronize()  # Or the last few tensors would never leave. TRL's exit waits too.
+        # Without this, the last few tensors would never leave. TRL's offloader also waits here.
+        context.synchronize()
     loss.backward()
     torch.accelerator.synchronize()
     return time.process_time() - began

@@ -18,7 +18,8 @@ from torch_storage_ext._comparison.results import MIB
 from torch_storage_ext._comparison.turns import ModeProcess
 from workloads import chunked_loss, smollm2
 
-# The cap counts address space, of which threads' stacks and the allocators' gaps are not resident.
+# The cap counts address space, while a budget counts resident memory. Threads' stacks and the
+# allocators' gaps take address space without being resident, so the budget gets only a share.
 BUDGET_SHARE_OF_CAP = 0.75
 
 
@@ -31,7 +32,7 @@ def outcome(workload, mode, cap_bytes, uncapped, allowed_bytes=None):
     with ModeProcess(workload, mode, allowed_bytes=allowed_bytes) as process:
         process.submit(cap_memory, cap_bytes).result()
         try:
-            # A budget's first step is lean. Only the second fills its limit.
+            # A budget's first step runs in the least memory. Only the second fills its limit.
             steps = process.take_turn(1 if allowed_bytes is None else 2)
         except (RuntimeError, MemoryError, BrokenProcessPool) as error:
             return f"died: {str(error).rpartition('DefaultCPUAllocator: ')[2].split('.')[0]}"

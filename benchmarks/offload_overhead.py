@@ -32,7 +32,7 @@ def step_seconds(context, forward, clock):
 
 
 def overheads(make_context, forwards, rounds, clock):
-    """For each forward pass, the seconds that its step takes longer than in plain autograd."""
+    """Returns each forward pass's extra seconds over plain autograd, and the contexts used."""
     contexts = [make_context() for _ in forwards]  # A budget learns from the steps before.
     taken = [[] for _ in forwards]
     for _ in range(WARM_UP_STEPS + rounds):
@@ -59,7 +59,8 @@ def saving_ops(count):
 
 
 def print_op_costs(rounds):
-    # What a step costs once, such as its plan, is in the first of these and is taken off the rest.
+    # The first of these measures what a step costs only once, such as its planning. That cost is
+    # subtracted from the other two.
     forwards = [
         functools.partial(side_ops, 0),
         functools.partial(side_ops, OPS),

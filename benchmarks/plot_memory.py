@@ -64,7 +64,7 @@ class Point(NamedTuple):
 class Panel(NamedTuple):
     title: str
     peers: dict[str, Point]
-    curves: dict[bool, list[Point]]  # By whether the budget may offload, in the order of limits.
+    curves: dict[bool, list[Point]]  # Keyed by whether the budget may offload; sorted by limit.
 
 
 def measure_cpu(workload):
@@ -197,7 +197,7 @@ def main():
             runs = [run for run in stored if run.workload == name]
         if not runs:
             parser.error(f"{options.json} has no run of {name}")
-        panels[name] = cpu_panel(max(reversed(runs), key=limit_count))  # The newest, in a tie.
+        panels[name] = cpu_panel(max(reversed(runs), key=limit_count))  # In a tie, the newest wins.
     if "h100" in options.panels:
         panels["h100"] = simulated_panel()
     save([panels[name] for name in options.panels], options.output)

@@ -58,7 +58,7 @@ def gpt2():
 
 
 def gpt2_with_lora():
-    """Its dropout is on. In a full fine-tune this short, gradients would set the peak."""
+    """GPT-2 with dropout. It uses LoRA, as with so few tokens full gradients would set the peak."""
     model = with_lora(load_model("openai-community/gpt2"))
     return language_workload(model, random_tokens(1, 320))
 

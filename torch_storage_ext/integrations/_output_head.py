@@ -1,12 +1,16 @@
 """Finds a model's output head, and pauses offloading while it runs.
 
-Backward needs the head's activations at once, so sending them away gains nothing.
+Backward begins with the head's activations, so offloading them gains nothing.
 
 Note [Exempt modules]
 ~~~~~~~~~~~~~~~~~~~~~
-A module with a forward hook of ours cannot be scripted, and its pickle needs this package. So an
-exempt module is only remembered here, weakly. It has the hooks while some thread is inside a
-sparing block, and is otherwise exactly as its owner made it. The hooks do nothing on other threads.
+An exempt module is one during which offloading pauses. A sparing block is the `with` block of a
+`compat` offloader, which is the only kind that honours exemptions.
+
+Forward hooks do the pausing. But a module that has our hooks cannot be scripted, and its pickle
+needs this package. So exempt modules are remembered here by weak references, and have the hooks
+only while some thread is inside a sparing block. At other times they are exactly as their owner
+made them. The hooks do nothing on a thread that is not inside such a block.
 """
 
 import logging
@@ -30,7 +34,7 @@ class _ExemptModules:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # By id, because a module that defines __eq__ may have no hash.
+        # Keyed by id, because a module that defines __eq__ may have no hash.
         self._modules = weakref.WeakValueDictionary[int, nn.Module]()
         self._open_blocks = 0
 
@@ -75,7 +79,7 @@ _thread = _ThreadState()
 
 def exempt(module: nn.Module) -> None:
     """From now on, a sparing block is paused while the module runs."""
-    if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+    if not isinstance(module, torch.jit.ScriptModule):  # A scripted module takes no hooks.
         _exempt.add(module)
 
 
@@ -90,15 +94,15 @@ def _exempt_first(model: object, paths: Iterable[str], *, warn: bool) -> None:
             return
     if warn:
         _log.warning(
-            "Activation offloading: no output head was detected in %s, so its activations are sent "
-            "away just before backward needs them. To spare them, make the head model.output, or "
-            "run it under offloader.paused().",
+            "Activation offloading: no output head was detected in %s, so the head's activations "
+            "are offloaded just before backward needs them. To avoid that, name the head "
+            "model.output, or run it under offloader.paused().",
             type(model).__name__,
         )
 
 
 def exempt_like_torchtune(model: nn.Module) -> None:
-    # A tied head is no module itself, and holds one as `linear`.
+    # torchtune's tied head is not a module itself, but holds one as `linear`.
     heads = ["output", "output.linear", "decoder.output", "decoder.output.linear", "lm_head"]
     _exempt_first(model, heads, warn=True)
 

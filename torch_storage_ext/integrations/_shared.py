@@ -1,6 +1,7 @@
-"""What the callbacks have in common: their argument, their metrics and their advice."""
+"""What the callbacks have in common."""
 
 import logging
+from contextlib import ExitStack
 
 from torch import nn
 
@@ -15,20 +16,24 @@ _METRICS = ("peak_bytes", "kept_bytes", "offloaded_bytes", "recomputed_bytes")
 logger = logging.getLogger("torch_storage_ext.integrations")
 
 
-def as_budget(budget: BudgetOrLimit) -> Budget:
-    return budget if isinstance(budget, Budget) else MemoryBudget(budget)
+class BudgetCallback:
+    """The part of a callback that does not depend on the trainer."""
 
+    def __init__(self, budget: BudgetOrLimit = None) -> None:
+        self.budget = budget if isinstance(budget, Budget) else MemoryBudget(budget)
+        self._advice = CheckpointingAdvice()
+        self._block = ExitStack()  # Holds the budget's `with` block while that is open.
 
-def last_step_metrics(budget: Budget) -> dict[str, int]:
-    report = _last_report(budget)
-    return {f"memory/{name}": getattr(report, name) for name in _METRICS} if report else {}
+    def _last_step_metrics(self) -> dict[str, int]:
+        report = _last_report(self.budget)
+        return {f"memory/{name}": getattr(report, name) for name in _METRICS} if report else {}
 
 
 class CheckpointingAdvice:
     """Says once that checkpointing is on, if a step has shown that the limit has room to spare.
 
     Checkpointing runs every layer twice, while a budget recomputes only what the limit calls for.
-    Under a tight limit, or beside an offloader, it does lower the peak, and nothing is said.
+    Under a tight limit or with an offloader, checkpointing does lower the peak, so nothing is said.
     """
 
     def __init__(self) -> None:
@@ -36,10 +41,11 @@ class CheckpointingAdvice:
         self._moved_bytes: int | None = None
 
     def consider(self, budget: Budget, model: nn.Module) -> None:
-        """Call it after each step."""
+        """Logs the advice if it applies. Call this after each step."""
         if self._is_settled or not isinstance(budget, MemoryBudget):
             return
-        # Wait for a step in which nothing had to leave. The totals are far cheaper than a report.
+        # Wait for a step that offloaded and recomputed nothing. The running totals show that, and
+        # are far cheaper to read than a report.
         before = self._moved_bytes
         self._moved_bytes = budget.stats.bytes_offloaded + budget.stats.bytes_recomputed
         if self._moved_bytes != before or not (report := _last_report(budget)):

@@ -1,37 +1,26 @@
 """A memory budget for Lightning's `Trainer`."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from torch_storage_ext.integrations._shared import (
-    BudgetOrLimit,
-    CheckpointingAdvice,
-    as_budget,
-    last_step_metrics,
-)
+from torch_storage_ext.integrations._shared import BudgetCallback
 
 __all__ = ["MemoryBudgetCallback"]
 
 
-class MemoryBudgetCallback(Callback):
+class MemoryBudgetCallback(BudgetCallback, Callback):
     """Runs each training batch within a memory budget, and logs its figures.
 
     >>> callback = MemoryBudgetCallback("20GiB")  # Trainer(callbacks=[callback])
 
     Args:
         budget: A limit, as `MemoryBudget` takes it, or a ready `MemoryBudget` or
-            `ActivationOffloader`. None is what the device can give.
+            `ActivationOffloader`. None uses most of what the device can give.
 
     Attributes:
         budget: The `MemoryBudget` or `ActivationOffloader`, for its `report()` and `stats`.
     """
-
-    def __init__(self, budget: BudgetOrLimit = None) -> None:
-        self.budget = as_budget(budget)
-        self._advice = CheckpointingAdvice()
-        self._block = ExitStack()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -44,7 +33,7 @@ class MemoryBudgetCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._block.close()
-        if not trainer.barebones and (metrics := last_step_metrics(self.budget)):
+        if not trainer.barebones and (metrics := self._last_step_metrics()):
             pl_module.log_dict({name: float(value) for name, value in metrics.items()})
         if trainer.is_global_zero:
             self._advice.consider(self.budget, pl_module)

@@ -2,14 +2,16 @@
 
 Note [Reaching the trainer]
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~
-A callback's events are not enough for this job. None follows an exception, so a block that one
-event opened would stay open on the thread for good. And `on_log` reaches a user's callbacks only
-after the loggers have written. So while training lasts, the callback wraps methods on the trainer
-object: `training_step` in a `with` statement, `_prepare_inputs` to step out of it, and `log`. The
-model is never touched. A failure between two steps leaves the wrappers on that trainer, where they
-hold nothing open. They go when it next trains.
+A callback's events are not enough for this job, for two reasons. No event follows an exception, so
+a `with` block that one event opened would stay open on the thread for good. And `on_log` reaches a
+user's callbacks only after the loggers have written.
 
-No event is given the trainer either, so it is found among the callers of `on_train_begin`.
+So while training lasts, the callback wraps three methods on the trainer object. `training_step`
+runs inside the budget's block, `_prepare_inputs` steps out of that block, and `log` adds the
+figures. The model is never touched. If training fails between two steps, the wrappers stay on the
+trainer until it next trains. That is harmless, because they hold no block open.
+
+Events are not given the trainer, so the callback finds it on the call stack of `on_train_begin`.
 """
 
 import functools
@@ -21,35 +23,27 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from torch_storage_ext.integrations._shared import (
-    BudgetOrLimit,
-    CheckpointingAdvice,
-    as_budget,
-    last_step_metrics,
-    logger,
-)
+from torch_storage_ext.integrations._shared import BudgetCallback, BudgetOrLimit, logger
 
 __all__ = ["MemoryBudgetCallback"]
 
 
-class MemoryBudgetCallback(TrainerCallback):
+class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     """Runs each training step within a memory budget, and adds its figures to the trainer's logs.
 
     >>> callback = MemoryBudgetCallback("20GiB")  # Trainer(..., callbacks=[callback])
 
     Args:
         budget: A limit, as `MemoryBudget` takes it, or a ready `MemoryBudget` or
-            `ActivationOffloader`. None is what the device can give.
+            `ActivationOffloader`. None uses most of what the device can give.
 
     Attributes:
         budget: The `MemoryBudget` or `ActivationOffloader`, for its `report()` and `stats`.
     """
 
     def __init__(self, budget: BudgetOrLimit = None) -> None:
-        self.budget = as_budget(budget)
-        self._advice = CheckpointingAdvice()
-        self._wrappers = ExitStack()
-        self._block = ExitStack()
+        super().__init__(budget)
+        self._wrappers = ExitStack()  # Closing it restores the trainer's methods.
         self._has_run_a_step = False
         self._thread_in_block: int | None = None
 
@@ -100,7 +94,7 @@ class MemoryBudgetCallback(TrainerCallback):
             raise
 
     def _prepare_inputs(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """GRPO and its kin generate here, and a block would slow down each of those small ops."""
+        """Leaves the block. Trainers like GRPO generate here, and it would slow each small op."""
         if self._thread_in_block != threading.get_ident():
             return prepare(*args, **kwargs)
         self._block.close()
@@ -118,7 +112,7 @@ class MemoryBudgetCallback(TrainerCallback):
         self, write: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
     ) -> None:
         if "loss" in logs:  # Evaluation's logs and the final summary have other keys.
-            logs.update(last_step_metrics(self.budget))
+            logs.update(self._last_step_metrics())
         write(logs, *args, **kwargs)
 
     def _wrap(self, trainer: Trainer, name: str, around: Callable[..., Any]) -> None:
@@ -134,7 +128,7 @@ class MemoryBudgetCallback(TrainerCallback):
 
         def unwrap() -> None:
             if vars(trainer).get(name) is not wrapper:
-                return  # Someone has wrapped it in turn, and that must keep working.
+                return  # Other code has wrapped our wrapper, and must keep working.
             if was_patched:
                 setattr(trainer, name, method)
             else:
