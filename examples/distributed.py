@@ -44,7 +44,7 @@ def fsdp2():
 
 
 def gradients(model, batch, context=None):
-    """Those of two passes, added up."""
+    """Returns the gradients that several forward and backward passes have accumulated."""
     for _ in range(PASSES):
         with context or contextlib.nullcontext():
             loss = model(batch).sum()

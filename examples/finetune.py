@@ -32,7 +32,9 @@ try:
     from torch_storage_ext._comparison.results import MIB, table
     from torch_storage_ext._comparison.turns import compare
 except ModuleNotFoundError as error:
-    sys.exit(f"This example needs {error.name}: pip install '.[examples]'")
+    sys.exit(
+        f"This example needs {error.name}. In the project's folder, run: pip install '.[examples]'"
+    )
 
 # Some 2,000 tokens of the Python language reference, which ships with Python.
 DEFAULT_TEXT = " ".join((topics["objects"] + topics["naming"]).split())[:9500]
@@ -42,7 +44,7 @@ COMPARED_BUDGETS = [budget_mode(0.55, offload=False), budget_mode(0.3)]
 def train(model, batches, steps, budget):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     for step in range(steps):
-        with budget:  # <--
+        with budget:  # <-- The forward pass and the loss go inside the block.
             loss = language_loss(model, batches[step % len(batches)])
         loss.backward()
         optimizer.step()
@@ -61,6 +63,7 @@ def tight_budget(model, batch):
     loss.backward()
     model.zero_grad()
     activation_bytes = least.stats.bytes_offloaded + least.stats.bytes_recomputed
+    # AdamW keeps two numbers for each trainable one.
     optimizer_bytes = 2 * sum(p.nbytes for p in model.parameters() if p.requires_grad)
     # The last term is for the code and the small objects that training has yet to bring in.
     limit_bytes = least.report().peak_bytes + activation_bytes // 4 + optimizer_bytes + 32 * MIB

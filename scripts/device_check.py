@@ -23,8 +23,9 @@ MAX_LOG_LINES = 300
 
 class Stage(NamedTuple):
     title: str
-    arguments: list[str]  # For Python.
-    deadline_seconds: float  # From the start of the check, so a stage gains what others left.
+    arguments: list[str]  # The command line, after `python`.
+    # Counted from the start of the whole check, so a stage may use the time that earlier ones left.
+    deadline_seconds: float
     prints_markdown: bool = False
 
 
@@ -88,7 +89,7 @@ def run(arguments, limit_seconds):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
         finally:
-            # A worker that is left would hold on to the device's memory.
+            # A worker that outlived the stage would hold on to the device's memory.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -19,7 +19,8 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 def test_code_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(python_blocks(page)))
-    assert run_python(script, cwd=tmp_path).returncode == 0
+    process = run_python(script, cwd=tmp_path, check=False)
+    assert process.returncode == 0, process.stderr
 
 
 def anchors(path):

@@ -1,4 +1,8 @@
-"""Safe and fast tensor storage for PyTorch, on any device."""
+"""Train PyTorch models within a memory limit, and work safely with tensors' storages.
+
+Start with `MemoryBudget`. The trainers' callbacks are in `torch_storage_ext.integrations`, and the
+checks for tensor subclasses and leaks are in `torch_storage_ext.testing`.
+"""
 
 from torch_storage_ext.identity import StorageContext, alias_groups, shares_memory
 from torch_storage_ext.offload import ActivationOffloader, MemoryBudget, OffloadStats, StepReport

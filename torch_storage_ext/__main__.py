@@ -52,7 +52,7 @@ def info(_: argparse.Namespace) -> int:
 def check(arguments: argparse.Namespace) -> int:
     try:
         from torch_storage_ext.testing import _command
-    except ModuleNotFoundError as error:  # Its message names the extra to install.
+    except ModuleNotFoundError as error:  # Its message says what to install.
         print(f"error: {error}", file=sys.stderr)
         return 2
     return _command.check(arguments)
@@ -60,8 +60,8 @@ def check(arguments: argparse.Namespace) -> int:
 
 def add_check_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exits with 1 if a finding is not in the baseline, or if an op that worked then is refused "
-        "now. Exits with 2 if the check could not run."
+        "Exits with 1 if a finding is not in the baseline, or if an op that worked when the "
+        "baseline was written is refused now. Exits with 2 if the check could not run."
     )
     parser.set_defaults(run=check)
     add = parser.add_argument
@@ -74,13 +74,13 @@ def add_check_options(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="CHECK",
-        help="any of gradient, compile and serialization, to run as well",
+        help="further checks to run: any of gradient, compile and serialization",
     )
     add("--device", default="cpu", help="where the samples are made (default: %(default)s)")
     add("--tolerance", type=float, metavar="FRACTION", help="how far a result may be off")
-    add("--dtype", default="float32", help="of the samples (default: %(default)s)")
+    add("--dtype", default="float32", help="the samples' dtype (default: %(default)s)")
     add("--samples-per-op", type=int, metavar="N", help="how many of each op's samples to take")
-    add("--timeout-s", type=float, metavar="SECONDS", help="when a call counts as hung")
+    add("--timeout-s", type=float, metavar="SECONDS", help="how long a call may take")
     add("--json", action="store_true", help="print the report as JSON")
     add("--baseline", type=Path, metavar="FILE", help="findings that are known, and do not fail")
     add("--update-baseline", action="store_true", help="write this run's findings to the baseline")

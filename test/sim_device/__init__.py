@@ -132,7 +132,7 @@ def reset_counters():
 def touched_devices():
     """The indices of the devices on which CUDA would have a context.
 
-    It is as if the process had begun at `reset_counters()`. See Note [Contexts].
+    Only what has happened since `reset_counters()` counts. See Note [Contexts] in csrc/contexts.h.
     """
     bits = _library().sim_touched_devices()
     return {index for index in range(bits.bit_length()) if bits >> index & 1}
@@ -152,7 +152,8 @@ def now():
 def host_access(tensor, *, write):
     """Tells the detector that host code reads or writes a CPU tensor now.
 
-    It sees no CPU op and no system call by itself. Pageable memory cannot race, and is ignored.
+    The detector cannot see CPU ops or system calls by itself. It ignores memory that is not pinned,
+    because copies from and to such memory always block.
     """
     if not tensor.is_cpu:
         raise ValueError(f"host code can only touch a CPU tensor, not one on {tensor.device}")
@@ -162,7 +163,7 @@ def host_access(tensor, *, write):
 
 
 def rates(chosen):
-    """A block in which work is launched at the given `Rates`, on every thread and device."""
+    """A context manager that sets the given `Rates`, for every thread and device."""
     for name, value in chosen._asdict().items():
         if not value > 0:
             raise ValueError(f"{name} must be above 0, not {value!r}")
@@ -170,24 +171,24 @@ def rates(chosen):
 
 
 def capacity(nbytes):
-    """A block in which each device has this much memory, and raises `OutOfMemoryError` past it."""
+    """A context manager that gives each device this much memory. More is an `OutOfMemoryError`."""
     if not 0 <= nbytes < 2**63:
         raise ValueError(f"a capacity must be from 0 to 2**63 - 1 bytes, not {nbytes!r}")
     return _setting(_library().sim_set_capacity, int(nbytes))
 
 
 def failing_pinning():
-    """A block in which each request for pinned memory raises `RuntimeError`."""
+    """A context manager in which each request for pinned memory raises `RuntimeError`."""
     return _setting(_library().sim_allow_pinning, False)
 
 
 def no_statistics():
-    """A block in which the allocator refuses to give statistics, as CUDA's pluggable one does."""
+    """A context manager in which the allocator gives no statistics, like CUDA's pluggable one."""
     return _setting(_library().sim_allow_statistics, False)
 
 
 def no_streams():
-    """A block in which creating a stream or recording an event raises `RuntimeError`."""
+    """A context manager in which creating a stream or recording an event raises `RuntimeError`."""
     return _setting(_library().sim_allow_streams, False)
 
 

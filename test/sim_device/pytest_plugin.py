@@ -15,7 +15,8 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Spares the collection before each test a walk through all of torch.
+    # Garbage is collected before each test. This keeps that from walking through all of torch.
+    gc.freeze()
 
 
 def failing_on_reports():

@@ -1,4 +1,4 @@
-"""The small model of the accelerator tests and benchmark. It runs on any device."""
+"""The small model of the accelerator tests. It runs on any device."""
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ class Layer(nn.Module):
     def forward(self, x):
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        # Written out, so that every device saves the same tensors.
+        # Attention is written out, so that every device saves the same tensors.
         weights = (query @ key.mT * query.size(-1) ** -0.5).softmax(-1)
         x = x + self.projection((weights @ value).transpose(1, 2).flatten(2))
         return x + self.mlp(x)

@@ -29,7 +29,7 @@ def silence_transformers() -> None:
 
 
 def load_model(name: str | None, **shape: Any) -> Any:
-    """The pretrained model; for None, random weights in the default model's shape."""
+    """Loads a pretrained model. For None, makes one of the default shape with random weights."""
     silence_transformers()
     if name is None:
         config = transformers.LlamaConfig(**{**DEFAULT_SHAPE, **shape})
@@ -44,9 +44,9 @@ def with_lora(model: Any) -> Any:
 
 
 def checkpoint_layers(model: Any) -> None:
-    enable = getattr(model, "activation_checkpointing_enable", None)  # Its newer name.
+    enable = getattr(model, "activation_checkpointing_enable", None)  # The method's newer name.
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    model.disable_input_require_grads()  # Only reentrant checkpointing needs them.
+    model.disable_input_require_grads()  # Only reentrant checkpointing needs those gradients.
 
 
 def language_loss(model: Any, tokens: torch.Tensor) -> Any:

@@ -13,8 +13,9 @@ class Mode(NamedTuple):
     Attributes:
         name: Its row in a table.
         checkpointing: Whether each layer is checkpointed.
-        settings: For the offloader or the budget. None if the forward pass runs under neither.
-        share: For a budget, its limit above the loaded model, as a share of plain training's peak.
+        settings: Keyword arguments for the offloader or the budget. None if it uses neither.
+        share: A budget's limit, as a share of plain training's peak. Both are measured above the
+            loaded model. None if the mode is not a budget.
     """
 
     name: str
@@ -27,7 +28,8 @@ class Mode(NamedTuple):
             return None
         if self.share is not None:
             return tse.MemoryBudget(limit_bytes, **self.settings)
-        # These models train on the CPU. Beside an accelerator, the disk has to be asked for.
+        # These models train on the CPU. On a machine with an accelerator, an offloader sends the
+        # CPU's activations to the disk only if it is given `host_bytes` or a directory.
         host_bytes = 0 if torch.accelerator.is_available() else None
         return tse.ActivationOffloader(host_bytes=host_bytes, **self.settings)
 
@@ -37,11 +39,12 @@ def budget_mode(share: float, *, offload: bool = True) -> Mode:
     return Mode(name, settings={"offload": offload}, share=share)
 
 
-_POOL_ALONE = {"min_bytes": 1 << 50}  # No storage is large enough to leave.
+# No storage is this large, so such an offloader does nothing but turn on the block pool.
+_POOL_ALONE = {"min_bytes": 1 << 50}
 
 PLAIN = Mode("plain")
-# Much of checkpointing's peak is freed memory that malloc keeps. Over the block pool it has the
-# same allocator as our modes, so that is the baseline to beat.
+# Much of checkpointing's peak is freed memory that malloc keeps. The third baseline gives
+# checkpointing the allocator that our modes use, so it is the fair one to compare them with.
 BASELINES = [
     PLAIN,
     Mode("checkpointing", checkpointing=True),

@@ -1,4 +1,4 @@
-"""What a comparison measured: as a table, and in a file from which it can be shown again."""
+"""A comparison's measurements, their table, and the file in which they are stored."""
 
 import json
 import os
@@ -14,10 +14,10 @@ MIB = 2**20
 class Step(NamedTuple):
     peak_bytes: int  # Resident memory above the loaded model.
     seconds: float
-    system_share: float  # The process's time in the kernel, over seconds x compute threads.
-    page_cache_bytes: int  # Its growth, in the whole machine, during the forward pass.
+    system_share: float  # The process's time in the kernel, divided by (seconds * threads).
+    page_cache_bytes: int  # How much the machine's page cache grew during the forward pass.
     written_bytes: int
-    recomputed_bytes: int  # By a budget. What checkpointing recomputes is not counted.
+    recomputed_bytes: int  # What a budget recomputed. Checkpointing's work is not counted.
     gradient_digest: str
 
 
@@ -50,7 +50,7 @@ class Series:
 
 
 def table(results: list[Series], *, system: bool = False) -> str:
-    """In Markdown, with sizes in MiB. `system` adds the kernel's share and the page cache."""
+    """A Markdown table, in MiB. `system` adds columns for kernel time and the page cache."""
     cells = [_cells(series, results[0], system) for series in results]
     rows = [list(cells[0]), *(list(row.values()) for row in cells)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

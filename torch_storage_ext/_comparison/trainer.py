@@ -26,7 +26,7 @@ class Workload(NamedTuple):
 
 
 class Trainer:
-    """A loaded model. A budget's limit is `allowed_bytes` above what the process then holds."""
+    """Loads a model and trains it. A budget may use `allowed_bytes` on top of the loaded model."""
 
     def __init__(
         self,
@@ -44,8 +44,9 @@ class Trainer:
         for parameter in self._workload.model.parameters():
             parameter.detach().sum()  # Pages in weights that are mapped from their file.
         gc.collect()
+        # If malloc kept the memory that loading freed, training would reuse it and seem smaller.
         with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)  # Or what loading freed would hide later growth.
+            ctypes.CDLL(None).malloc_trim(0)
         self._loaded_bytes: int = psutil.Process().memory_info().rss
         self._hooks = mode.hooks(
             None if allowed_bytes is None else self._loaded_bytes + allowed_bytes
@@ -96,7 +97,7 @@ def _peak_rss() -> int:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Since the start, on macOS.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS cannot reset this peak.
 
 
 def _page_cache_bytes() -> int:

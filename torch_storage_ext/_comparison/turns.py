@@ -15,7 +15,7 @@ from torch_storage_ext._comparison.modes import BASELINES, PLAIN, Mode
 from torch_storage_ext._comparison.results import Series, Step
 from torch_storage_ext._comparison.trainer import Trainer, Workload
 
-# A budget's first step is lean, and the block pool takes two more to settle its pages.
+# A budget's first step runs in the least memory, and the block pool needs two more steps to settle.
 WARM_UP_STEPS = 3
 
 _trainer: Trainer
@@ -40,7 +40,8 @@ class ModeProcess(ProcessPoolExecutor):
         threads: int | None = None,
         allowed_bytes: int | None = None,
     ) -> None:
-        # The imports take longer than a step. The server does them once, and runs no op.
+        # The imports take longer than a step, so a fork server does them once. It runs no op, so
+        # every mode still starts with a fresh heap.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "torch_storage_ext._comparison.language"])
         super().__init__(1, context)
@@ -59,12 +60,13 @@ def compare(
     threads: int | None = None,
     with_checkpointing: bool = True,
 ) -> list[Series]:
-    """Measures the baselines and `modes`. In each round, each has a turn with `timed_steps`.
+    """Measures the baselines and `modes`. In a round, every mode takes `timed_steps` in its turn.
 
-    A mode's first turn begins with the warm-up, and a later turn with one step that is not timed.
-    That step brings back what the process lost while it waited, such as the block pool's pages, and
-    leaves the clean-up which the next one has to pay for, as it would in training. Plain training
-    goes first, and the budgets' limits are shares of the peak of its first turn.
+    A mode's first turn begins with the warm-up steps. Each later turn begins with one untimed step,
+    so that the timed ones run as they would in the middle of training: the block pool has its pages
+    back, and the previous step's clean-up is still to be paid for.
+
+    Plain training goes first, because the budgets' limits are shares of its first turn's peak.
     """
     baselines = BASELINES if with_checkpointing else [PLAIN]
     chosen = list({mode.name: mode for mode in [*baselines, *modes]}.values())

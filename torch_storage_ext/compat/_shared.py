@@ -20,7 +20,7 @@ _after_exempt_module = _output_head.resume_after_module
 
 
 class CompatOffloader(ActivationOffloader):
-    """An `ActivationOffloader` with those libraries' arguments, which spares exempt modules."""
+    """An `ActivationOffloader` with those libraries' arguments. See Note [Exempt modules]."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class CompatOffloader(ActivationOffloader):
 
 
 class NoOpManager(saved_tensors_hooks):
-    """A block that hides the saved-tensor hooks around it: its saved tensors stay where they are.
+    """A context manager whose saved tensors stay where they are, whatever hooks are around it.
 
     >>> with ActivationOffloader() as offloader, NoOpManager():
     ...     loss = torch.ones(256, 256, requires_grad=True).exp().sin().sum()

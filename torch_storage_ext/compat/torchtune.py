@@ -20,8 +20,8 @@ class OffloadActivations(CompatOffloader):
     Args:
         use_pin_memory: Whether host buffers are pinned.
         use_streams: Whether copies overlap compute.
-        max_fwd_stash_size: How many storages may be in flight each way.
-        min_offload_size: Storages of fewer bytes stay where they are.
+        max_fwd_stash_size: How many storages may be copied at once, in each direction.
+        min_offload_size: Storages with fewer bytes than this stay where they are.
         directory, keep_bytes, host_bytes: As for `ActivationOffloader`.
     """
 
@@ -56,7 +56,7 @@ def get_act_offloading_ctx_manager(
     keep_bytes: int = 0,
     host_bytes: int | None = None,
 ) -> OffloadActivations | contextlib.nullcontext[None]:
-    """An offloader that spares the model's output head, or a null context if not enabled."""
+    """Returns an offloader that skips the model's output head, or a null context if disabled."""
     if not enable_activation_offloading:
         return contextlib.nullcontext()
     offloader = OffloadActivations(

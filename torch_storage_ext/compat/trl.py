@@ -18,8 +18,8 @@ class OffloadActivations(CompatOffloader):
     Args:
         use_pin_memory: Whether host buffers are pinned.
         use_streams: Whether copies overlap compute.
-        min_offload_size: Storages of fewer bytes stay where they are.
-        max_fwd_stash_size: How many storages may be in flight each way.
+        min_offload_size: Storages with fewer bytes than this stay where they are.
+        max_fwd_stash_size: How many storages may be copied at once, in each direction.
         directory, keep_bytes, host_bytes: As for `ActivationOffloader`.
     """
 
@@ -45,7 +45,7 @@ class OffloadActivations(CompatOffloader):
         )
 
     def update_model_params(self, model: nn.Module) -> None:
-        """Has nothing to do: a storage that the model holds is never copied."""
+        """Does nothing, because a storage that the model holds is never copied anyway."""
 
 
 def get_act_offloading_ctx_manager(
@@ -60,7 +60,7 @@ def get_act_offloading_ctx_manager(
     keep_bytes: int = 0,
     host_bytes: int | None = None,
 ) -> OffloadActivations:
-    """An offloader that spares the model's output head and, as TRL's does, its Liger modules."""
+    """Returns an offloader that skips the model's output head and Liger modules, as TRL's does."""
     offloader = OffloadActivations(
         use_pin_memory,
         use_streams,
