@@ -174,6 +174,64 @@ def test_a_random_op_has_the_gradient_of_the_numbers_that_it_drew(mode):
     assert len(calls) == (mode is torch.no_grad)
 
 
+def declining(op):
+    """A transparent class whose override of `op` always asks for the default."""
+    cls = type("Declining", (Mine,), {})
+    cls.implements(op)(lambda *args, **kwargs: NotImplemented)
+    return cls
+
+
+def test_an_overridden_batch_norm_updates_its_running_statistics_once():
+    x, means = torch.randn(3, 4, requires_grad=True), []
+    for wrap in (torch.clone, declining(aten.batch_norm)):
+        means.append(torch.zeros(4))
+        F.batch_norm(wrap(x), means[-1], torch.ones(4), training=True)
+    torch.testing.assert_close(*means)
+
+
+@pytest.mark.parametrize("base_requires_grad", [False, True])
+@pytest.mark.parametrize(
+    ("op", "view"),
+    [
+        (aten.einsum, lambda w: torch.einsum("ij->ji", w)),
+        (aten.atleast_3d, aten.atleast_3d),
+        (aten.sum_to_size, lambda w: w.sum_to_size(2, 3)),
+    ],
+)
+def test_a_write_to_an_undeclared_view_enters_the_history_of_its_base(op, view, base_requires_grad):
+    x, factor = torch.randn(2, 3, requires_grad=base_requires_grad), torch.tensor(2.0)
+    inputs, gradients = [factor.requires_grad_(), x][: 1 + base_requires_grad], []
+    for wrap in (torch.clone, declining(op)):
+        base = wrap(x * 1)
+        view(base).mul_(factor)
+        gradients.append([g.tolist() for g in torch.autograd.grad(base.sum(), inputs)])
+    torch.testing.assert_close(*gradients)
+
+
+def test_unwrapped_values_keep_their_gradient_when_the_encoding_is_written_later():
+    class Cast(tse.WrapperTensor):
+        def decode(self):
+            return self.inner.to(self.dtype)  # With equal dtypes this is the inner tensor itself.
+
+        def encode(self, values):
+            return Cast(values)
+
+    w, x = Cast(torch.ones(2)), torch.ones(2, requires_grad=True)
+    loss = (x * w.unwrap()).sum()
+    w.add_(5)
+    assert torch.autograd.grad(loss, x)[0].tolist() == [1, 1]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda w: w.unwrap() * 2, backend="aot_eager", fullgraph=True)
+    assert compiled(w).tolist() == [12, 12]
+
+
+def test_an_override_of_einsum_is_reached_where_torch_can_redispatch():
+    cls, calls = type("Counting", (Mine,), {}), []
+    cls.implements(aten.einsum)(lambda *args: calls.append(1) or NotImplemented)
+    assert torch.einsum("i,i", cls(torch.ones(2)), torch.ones(2)).item() == 2
+    assert len(calls) == hasattr(torch.overrides, "redispatch_function")
+
+
 def test_an_override_is_reached_from_a_python_function_where_torch_can_redispatch():
     cls, calls = overriding(aten.layer_norm)
     w, x = weight_of(cls), torch.randn(3, 4)

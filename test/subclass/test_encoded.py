@@ -35,6 +35,10 @@ WRITES = [
     lambda w: w[0].copy_(w[2]),
     lambda w: w.t()[1].fill_(50),
     lambda w: w.view(-1)[3:9].neg_(),
+    # The schemas of these three do not say that they may return a view.
+    lambda w: torch.einsum("ij->ji", w).add_(1),
+    lambda w: torch.atleast_3d(w).add_(1),
+    lambda w: torch.dropout(w, 0.5, False).add_(1),
     lambda w: torch.add(torch.ones(3, 4), 1, out=w),
     lambda w: torch.add(w[1], w[2], out=w[0]),
     lambda w: torch.aminmax(torch.eye(4), dim=0, out=(w[0], w[1])),
@@ -70,6 +74,18 @@ def test_without_encode_a_write_that_changes_a_value_is_refused(write, mode):
     with mode(), refusal if changes else contextlib.nullcontext():
         write(w)
     assert w.tolist() == matrix().tolist()
+
+
+def test_a_scalar_that_is_filled_with_itself_keeps_its_value():
+    class Halved(tse.WrapperTensor):
+        def decode(self):
+            return self.inner * 2
+
+        def encode(self, values):
+            return Halved(values / 2)
+
+    w = Halved(torch.tensor(1.25))
+    assert w.fill_(w).item() == 2.5
 
 
 def test_a_write_works_on_each_device(device):
@@ -197,13 +213,16 @@ def test_a_write_through_an_overridden_view_that_copied_the_codes_is_refused():
     assert w[1:].clone().fill_(100).tolist() == [[100] * 4] * 2
 
 
-def test_a_write_to_an_overrides_result_leaves_the_argument_whose_codes_it_reused():
+@both_modes
+@pytest.mark.parametrize("op", [aten.neg, aten.negative])  # The second is a composite op.
+def test_a_write_to_an_overrides_result_leaves_the_argument_whose_codes_it_reused(op, mode):
     class Negating(Rows):
         pass
 
-    Negating.implements(aten.neg)(lambda func, w: Negating(w.codes, -w.scales, dtype=w.dtype))
+    Negating.implements(op)(lambda func, w: Negating(w.codes, -w.scales, dtype=w.dtype))
     w = Negating.of(matrix())
-    assert (-w).add_(1).tolist() == (1 - matrix()).tolist()
+    with mode():
+        assert op(w).add_(1).tolist() == (1 - matrix()).tolist()
     assert w.tolist() == matrix().tolist()
 
 
@@ -371,6 +390,11 @@ def test_an_inner_tensor_may_be_none():
         w.copy_(shifted)
     with pytest.raises(TypeError, match="zero must be a Tensor, not NoneType"):
         Affine(None, None)
+
+
+def test_an_empty_tensor_whose_first_inner_tensor_is_none_compiles():
+    compiled = torch.compile(lambda w: w @ torch.ones(0, 2), backend="aot_eager", fullgraph=True)
+    assert compiled(Affine(None, torch.ones(3, 0))).tolist() == [[0, 0]] * 3
 
 
 def test_a_saved_view_loads_once_its_own_class_is_allowed():

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext._torch.schemas import OpOverload, OpOverloadPacket, is_composite
+from torch_storage_ext._torch.undeclared import written_arguments
 
 no_subclass_torch_function: Any = torch._C.DisableTorchFunctionSubclass
-_NAMESPACES = (torch, Tensor, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+# Where torch's Python bindings are. `torch` itself hides some of them behind Python functions.
+_NAMESPACES = (
+    torch,
+    Tensor,
+    *(getattr(torch._C, n) for n in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")),
+)
 _redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # Only in recent torches.
 
 
@@ -44,8 +50,13 @@ def spellings(op: Any) -> list[Any]:
     return [each for each in found if callable(each) and not isinstance(each, FunctionType)]
 
 
-def is_random(op: Any) -> bool:
-    return any(torch.Tag.nondeterministic_seeded in o.tags for o in _overloads(packet_of(op)))
+def has_side_effects(op: Any) -> bool:
+    """Whether the op can draw random numbers or update running statistics."""
+    return any(
+        torch.Tag.nondeterministic_seeded in overload.tags or written_arguments(overload)
+        for overload in _overloads(packet_of(op))
+        if not _has_out(overload)
+    )
 
 
 def has_no_torch_function(cls: Any) -> bool:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch_storage_ext._torch import composites, transforms
 from torch_storage_ext.subclass._form import Form
 from torch_storage_ext.subclass._gradients import has_tangent
+from torch_storage_ext.subclass._sharing import share_a_storage
 
 
 def intercept(form: Form) -> None:
@@ -59,7 +60,7 @@ def _leave_to(others: Any, func: Any, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _make_runner(spelling: Any, op: Any) -> Callable[..., Any]:
     is_linear = composites.packet_of(op) is torch.ops.aten.linear
-    is_random = composites.is_random(op)
+    has_side_effects = composites.has_side_effects(op)
 
     def run_whole(*args: Any, **kwargs: Any) -> Any:
         with composites.no_subclass_torch_function():
@@ -67,10 +68,17 @@ def _make_runner(spelling: Any, op: Any) -> Callable[..., Any]:
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             backward = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             forward = any(map(has_tangent, tensors))
-            if transforms.in_transform() or (is_random and (backward or forward)):
-                return call()  # A second run would draw other numbers than its derivative's.
+            # Derivatives come from a second run, which an op with side effects must not have.
+            if transforms.in_transform() or (has_side_effects and (backward or forward)):
+                return call()
             with transforms.below_autograd():
                 values = call()
+            # Some ops return a view without declaring it, as `einsum("ij->ji", x)` does. Only
+            # their parts tell autograd of the view, so that it can follow a write through it.
+            is_recording = forward or torch.is_grad_enabled()
+            may_be_view = is_recording and not is_linear and share_a_storage(values, tensors)
+            if may_be_view and share_a_storage(view := call(), tensors):
+                return view
             if not (backward or forward):
                 return values
             if is_linear and not (forward or kwargs) and _is_plain_linear(values, *args):

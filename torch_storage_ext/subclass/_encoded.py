@@ -21,11 +21,6 @@ from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
 aten = torch.ops.aten
 
 
-def needs_parts(form: Form, composite: Any) -> bool:
-    """Whether a composite op may return a view or write, so that only its parts can be routed."""
-    return not form.is_transparent and bool(schemas.plan(composite).links)
-
-
 def choose(form: Form, func: Any, view_form: Form) -> Route:
     links = schemas.plan(func).links
     viewed = [link for link in links if not link.writes]

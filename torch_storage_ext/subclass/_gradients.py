@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from torch_storage_ext._torch import transforms
 from torch_storage_ext.subclass._form import Form, decoded, form_of
+from torch_storage_ext.subclass._sharing import share_a_storage
 
 
 def has_tangent(tensor: Tensor) -> bool:
@@ -20,7 +21,10 @@ def values_of(wrapper: Any) -> Tensor:
         inner: Tensor = wrapper.decode()
         return inner
     with transforms.no_autocast():
-        return decoded(wrapper)
+        values = decoded(wrapper)
+    # `decode` may return an inner tensor itself. A later write to the wrapper would then change
+    # values that autograd has saved, and autograd would not notice.
+    return values.clone() if share_a_storage(values, wrapper) else values
 
 
 def wrap(form: Form, tensor: Tensor, parts: dict[str, Any]) -> Any:

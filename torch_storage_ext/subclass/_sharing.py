@@ -23,6 +23,11 @@ def has_values(tensor: Tensor) -> bool:
     return all(type(t) in (Tensor, nn.Parameter) and not t.is_meta for t in leaves)
 
 
+def share_a_storage(a: Any, b: Any) -> bool:
+    """Whether any tensor in `a` has a storage in common with one in `b`, inner tensors included."""
+    return not _storages_in(a).isdisjoint(_storages_in(b))
+
+
 def noting_copies(override: Override) -> Override:
     """For a view op: remembers the result's inner tensors that a write would not get through."""
 

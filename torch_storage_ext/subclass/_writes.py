@@ -26,7 +26,6 @@ from torch_storage_ext.subclass._form import (
 from torch_storage_ext.subclass._sharing import has_values, why_unsafe_to_change
 
 aten = torch.ops.aten
-# These ignore the old values, which may be the garbage that `empty_like` left, and not decode.
 _OVERWRITING_OPS = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
 
 
@@ -52,7 +51,7 @@ def write(
             draft = torch.empty_strided(
                 whole.size(), whole.stride(), dtype=whole.dtype, device=whole.device
             )
-            if target is not whole or func.overloadpacket not in _OVERWRITING_OPS:
+            if target is not whole or not _ignores_old_values(func, args):
                 draft.copy_(decoded(whole))
             drafts[key] = whole, draft
         draft = drafts[key][1]
@@ -92,6 +91,15 @@ def encoded_like(wrapper: Any, values: Tensor) -> Any:
             f"values of size {list(values.size())} and {values.dtype}. Nothing was written."
         )
     return encoding
+
+
+def _ignores_old_values(func: Any, args: Any) -> bool:
+    """Whether the op overwrites its first argument without reading it.
+
+    The old values are then not decoded. They may be the garbage that `empty_like` left, on which
+    a class's `decode` can fail.
+    """
+    return func.overloadpacket in _OVERWRITING_OPS and not any(x is args[0] for x in args[1:])
 
 
 def _whole(target: Tensor) -> Any:

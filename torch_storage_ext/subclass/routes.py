@@ -16,8 +16,9 @@ def choose(form: Form, func: Any, view_form: Form) -> Route:
     """
     overrides = form.overrides()
     route: Route
-    if schemas.is_composite(func) and (any(overrides) or _encoded.needs_parts(form, func)):
-        # Inference mode leaves composite ops whole, and the routes of their parts must apply.
+    if schemas.is_composite(func) and (any(overrides) or not form.is_transparent):
+        # Inference mode leaves composite ops whole. Split them as the other modes do, so that
+        # overrides of the parts apply, and so that a view among the parts stays a view.
         route = partial(_decompose, func)
     elif form.is_transparent:
         route = _transparent.choose(form, func)
@@ -33,11 +34,12 @@ def choose(form: Form, func: Any, view_form: Form) -> Route:
 def _watched(form: Form, func: Any, override: Override) -> Override:
     """`override`, kept from making an encoded tensor that a later write would corrupt."""
     plan = schemas.plan(func)
-    if form.is_transparent or plan.may_copy or any(link.writes for link in plan.links):
+    if form.is_transparent or any(link.writes for link in plan.links):
         return override
-    if plan.links:
-        return _sharing.noting_copies(override)
-    return _sharing.unsharing(override) if form.can_encode else override
+    if not plan.links:  # The schema promises a new result.
+        return _sharing.unsharing(override) if form.can_encode else override
+    # An op such as `reshape` or `to` is free to return either a view or a copy.
+    return override if plan.may_copy else _sharing.noting_copies(override)
 
 
 def _decompose(func: Any, args: Any, kwargs: Any) -> Any:

@@ -194,7 +194,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
             equate_layouts(only, size, stride)
             if type(only) is Tensor:  # One that was stored may have come back with other strides.
                 follow_inner(wrapper, only)
-        elif is_empty_fake(first := parts[cls.inner_names[0]], size):
+        elif is_empty_fake(first := next(iter(inner.values())), size):
             _C.shadow_inner(wrapper, first)  # A guarded storage would refuse to be resized.
         return wrapper
 
