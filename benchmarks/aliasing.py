@@ -1,6 +1,6 @@
 """Times alias correction and whole wrapper ops against torch's, in one run.
 
-python benchmarks/aliasing.py
+    python benchmarks/aliasing.py
 
 It exits with an error if a target is missed.
 """

@@ -8,7 +8,8 @@ namespace tse {
 
 void make_alias(c10::TensorImpl& view, const c10::TensorImpl& base, bool share_version) {
   const c10::Storage& storage = base.unsafe_storage();
-  // as_strided can make a view that reaches past the end of real memory that its base borrowed.
+  // The base may have a storage with real memory, and as_strided can make a view that reaches past
+  // its end. Such a view must not get that storage.
   const bool is_real = compat::peek_data_ptr(*storage.unsafeGetStorageImpl()).get() != nullptr;
   if (C10_UNLIKELY(is_real)) {
     swap_storage(view, storage_safe_for(view, storage));

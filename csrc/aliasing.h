@@ -1,5 +1,6 @@
-// What an op does to a plain tensor besides computing values, redone for a wrapper subclass whose
-// __torch_dispatch__ ran the op on its inner tensors. Nothing here knows Python.
+// Besides computing values, an op on plain tensors shares storages, bumps versions and changes
+// layouts. These functions do the same for a wrapper subclass whose __torch_dispatch__ ran the op
+// on its inner tensors. Nothing here uses Python.
 #pragma once
 
 #include <c10/core/TensorImpl.h>
@@ -17,6 +18,7 @@ namespace tse {
 // exactly if its base is one, whatever the current mode.
 void make_alias(c10::TensorImpl& view, const c10::TensorImpl& base, bool share_version);
 
+// Bumps the tensor's version, unless it is an inference tensor and has none.
 void record_write(c10::TensorImpl& tensor);
 
 enum class LayoutChange { kNone, kStrides, kSizes, kUnknown };

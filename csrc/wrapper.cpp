@@ -19,7 +19,8 @@ constexpr const char* kAbsentData =
     "is_alias_of (use shares_memory) and torch's own return_and_correct_aliasing (use "
     "torch_storage_ext's).";
 
-// Resizable, as torch makes them: ops check that flag on out= arguments before they dispatch.
+// The storage is resizable, like those that torch gives to wrappers, because ops check that flag on
+// their out= arguments before they dispatch.
 c10::Storage dataless_storage(c10::SymInt nbytes, c10::DataPtr no_data) {
   return c10::make_intrusive<c10::StorageImpl>(
       c10::StorageImpl::use_byte_size_t(),
@@ -46,6 +47,7 @@ class Shadows {
         return shadow;
       }
     }
+    // The second field is a placeholder until the shadow exists.
     entry = new Entry{storage.getWeakStorageImpl(), storage.getWeakStorageImpl()};
     auto shadow =
         dataless_storage(storage.sym_nbytes(), {nullptr, entry, &forget, storage.device()});
@@ -66,7 +68,8 @@ class Shadows {
 
  private:
   struct Entry {
-    // Besides leading back, this keeps a new storage from appearing at the entry's key.
+    // The entry's key is the address of `original`. A weak reference keeps that address from being
+    // reused by a new storage.
     c10::weak_intrusive_ptr<c10::StorageImpl> original;
     c10::weak_intrusive_ptr<c10::StorageImpl> shadow;
   };

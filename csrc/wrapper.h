@@ -1,6 +1,7 @@
-// The storage and layout of wrapper subclasses. Nothing here knows Python.
+// The storage and layout of wrapper subclasses. Nothing here uses Python.
 //
-// Every `wrapper` below is a tensor in the sense of Note [Tensors that never read their storage].
+// Every `wrapper` below keeps its data in inner tensors.
+// See Note [Tensors that never read their storage].
 #pragma once
 
 #include <c10/core/Storage.h>
@@ -15,7 +16,7 @@ namespace tse {
 // The guard is on the storage rather than the tensor, so it also covers the storage's Python object
 // and any plain tensor that is pointed at it. The price is that torch can no longer resize such a
 // storage, or recognise a wrapper by its null address when it pickles one: we do both ourselves.
-// Storage::is_alias_of throws too, unless the answer is yes.
+// Storage::is_alias_of also throws for a guarded storage, unless the two storages are the same.
 void guard_storage(c10::TensorImpl& wrapper);
 
 // Gives the wrapper an empty storage of its own, guarded if the old one was.

@@ -41,7 +41,7 @@ class Int8Weight(tse.WrapperTensor):
         return self.quantize(values, self.scaled_dim)
 
 
-# Any op works without an override, by decoding the whole weight. These two do better.
+# Any op works without an override, by decoding the whole weight. These two overrides avoid that.
 
 
 @Int8Weight.implements(aten.embedding.default)

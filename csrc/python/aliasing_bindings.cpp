@@ -43,8 +43,8 @@ PyObject* innermost(PyObject* tensor) {
   return tensor;
 }
 
-// Whether `view` is of the kind that `base` wraps: a dense view, such as a jagged tensor's values.
-// It aliases the inner tensor already, and must go on doing so.
+// Whether `view` has the type of the tensor inside `base`, as a jagged tensor's values do. Such a
+// view aliases the inner tensor already, and must go on doing so.
 bool is_unwrapped_view(PyObject* view, PyObject* base) {
   if (Py_TYPE(view) == Py_TYPE(base)) {
     return false;
@@ -85,7 +85,8 @@ void follow_resize(const Link& link, PyObject* argument, PyObject* result) {
     return;
   }
   if (result == argument || Py_TYPE(result) != Py_TYPE(argument)) {
-    // Nothing says what happened, but an empty wrapper around elements is certainly out of date.
+    // There is no wrapped result to take the layout from. But an out= argument that is still empty
+    // has probably been resized, so take the layout from its inner tensor.
     if (link.is_out && target.sym_numel().maybe_as_int() == 0) {
       PyObject* payload = payload_of(argument);
       if (payload != nullptr && impl_of(payload).dtype() == target.dtype()) {
@@ -99,6 +100,8 @@ void follow_resize(const Link& link, PyObject* argument, PyObject* result) {
     return;
   }
   const LayoutChange change = compare_layouts(target, source);
+  // New sizes always mean a resize. Other differences count only for an out= argument, since a
+  // subclass may wrap the result of an in-place op with strides of its own choosing.
   const bool follows = change == LayoutChange::kSizes ||
                        (change == LayoutChange::kUnknown && link.is_out) ||
                        (change == LayoutChange::kStrides && link.is_out &&
@@ -109,7 +112,8 @@ void follow_resize(const Link& link, PyObject* argument, PyObject* result) {
   }
 }
 
-// The plan's `relayout` serves wrappers. A subclass with data of its own becomes its result.
+// After an in-place view op such as t_, a subclass with data of its own takes the storage and the
+// layout of its result. Wrappers have been handled already, by the plan's `relayout`.
 void follow_relayout(PyObject* argument, PyObject* result) {
   auto& target = impl_of(argument);
   if (Py_TYPE(result) == Py_TYPE(argument) && target.is_python_dispatch() &&
@@ -125,7 +129,7 @@ class Correction {
   Correction(const Plan& plan, PyObject* args, PyObject* kwargs, PyObject* out)
       : plan_(plan), args_(items_of(args)), kwargs_(kwargs), out_(out) {}
 
-  // Throws if the call does not fit the schema. Nothing after it throws for that reason.
+  // Throws if the call does not fit the schema, so that apply() does not fail halfway.
   void check() const {
     for (const Link& link : plan_.links) {
       PyObject* argument = argument_of(link);
@@ -240,7 +244,8 @@ class Correction {
     }
   }
 
-  // For ops whose schema cannot say whether they copied: the inner tensors can.
+  // The schema of an op such as reshape cannot say whether it copied. A result is made a view of an
+  // argument if their inner tensors share a storage.
   void alias_uncopied_results() {
     for (size_t index = 0; index < results_.size(); ++index) {
       PyObject* const result = results_[index];
@@ -291,7 +296,8 @@ class Correction {
     return nullptr;
   }
 
-  // With no inner tensor to ask, the schema is believed unless the result must be a conversion.
+  // For a wrapper in which no inner tensor was found. The result is taken to be the view that the
+  // schema declares, unless a new dtype or device shows that it is a copy.
   PyObject* declared_base(PyObject* view, size_t index) const {
     for (const Link& link : plan_.links) {
       PyObject* base = argument_of(link);

@@ -57,7 +57,8 @@ void add_contents(PyObject* holder, Attributes& found) {
 
 int64_t size_for_ranking(PyObject* tensor) {
   const auto& impl = to_tensor(tensor, "tensor");
-  // Sizes that are symbolic, or come from Python, are not worth a guard or a call.
+  // Reading a symbolic size would add a guard, and one that Python computes would cost a call. Such
+  // a tensor is taken to be the largest.
   return impl.has_symbolic_sizes_strides() || compat::has_python_sizes(impl)
              ? std::numeric_limits<int64_t>::max()
              : impl.numel();

@@ -32,7 +32,7 @@ void raise_later(THPObjectPtr exception) {
 }
 
 void call_despite_interrupts(PyObject* callback) {
-  // A callback that fails this often in a row is failing by itself.
+  // A callback that fails this many times in a row has a fault, and is not being interrupted.
   constexpr int kAttempts = 4;
   THPObjectPtr interrupt;
   for (int attempt = 1; !THPObjectPtr(PyObject_CallNoArgs(callback)); ++attempt) {

@@ -12,7 +12,7 @@ namespace tse::python {
 // Python raises a signal handler's exception in the next Python code that runs. During a backward
 // pass that is usually whatever cleans up after a saved tensor, and an exception in __del__ or in
 // a weak reference's callback is printed and dropped, with the clean-up left half done. So the
-// offloader has neither in Python. This finalizer runs an interrupted callback again, and passes
+// offloader uses neither of those. This finalizer runs an interrupted callback again, and passes
 // the exception on to the code that runs next.
 PyObject* make_finalizer(PyObject* callback);
 

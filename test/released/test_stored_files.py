@@ -25,9 +25,6 @@ DECODED = VALUES * 0.5 + 1
 
 
 def load_with_allowed_classes():
-    # The first release's users had to allow the class of views too, by this name.
-    # It is not in the block, whose end would take back the package's own permission for it.
-    torch.serialization.add_safe_globals([EncodedView])
     with torch.serialization.safe_globals([Clear, Coded, HandWritten]):
         return torch.load(FILES / "tensors.pt", weights_only=True)
 
@@ -70,8 +67,14 @@ def test_encoded_tensor_and_its_views_come_back_encoded_and_tied(tensors):
     assert torch.equal(transposed[1:] + 0, DECODED.t()[1:])
 
 
-def test_views_of_an_encoded_tensor_still_see_its_codes():
-    tensors = LOADERS["torch.load"]()  # pickle itself keeps no storage shared.
+def test_the_class_of_views_keeps_the_name_by_which_users_allowed_it():
+    # The package allows this class itself now, but the first release's users had to.
+    assert type(load_with_allowed_classes()["coded_row"]) is EncodedView
+
+
+@pytest.mark.parametrize("loader", ["torch.load", "weights_only"])  # pickle shares no storage.
+def test_views_of_an_encoded_tensor_still_see_its_codes(loader):
+    tensors = LOADERS[loader]()
     tensors["coded"].codes.zero_()
     assert tensors["coded_row"].tolist() == [1, 1, 1]
 
@@ -123,6 +126,25 @@ def test_command_line_with_every_flag_accepts_the_baseline(monkeypatch, capsys, 
 def test_repro_script_still_shows_its_fault(name):
     with pytest.raises(AssertionError, match=r"value: sin\(float32\[20, 20\]\): result holds"):
         run_in_process((FILES / name).read_text())
+
+
+# A repro script may hold a user's class, pickled by value. These are the names that such a pickle
+# can refer to, in each module of `torch_storage_ext.subclass`.
+NAMES_IN_PICKLED_CLASSES = {
+    "_composites": "WholeOps torch_function",
+    "_form": "Form",
+    "aliasing": "return_and_correct_aliasing",
+    "guarded": "GuardedTensor",
+    "wrapper": "WrapperTensor",
+    "routes": "_call_unwrapped _convert _copy _map_inner _read_only _relayout_inner _run_override "
+    "_wrap _write_to_inner",
+}
+
+
+@pytest.mark.parametrize("module", NAMES_IN_PICKLED_CLASSES)
+def test_each_name_in_a_class_that_was_pickled_by_value_is_found(module):
+    for name in NAMES_IN_PICKLED_CLASSES[module].split():
+        assert callable(pickle.loads(f"ctorch_storage_ext.subclass.{module}\n{name}\n.".encode()))
 
 
 def test_no_file_names_a_folder_of_the_machine_that_wrote_it():

@@ -15,15 +15,20 @@ def data_bytes(tensor: Tensor) -> int:
 
 
 def is_movable_part(wrapper: Tensor, name: str) -> bool:
-    """A jagged tensor's ragged size is tied to its offsets object, which must therefore stay."""
+    """Whether this inner tensor may be replaced by a copy.
+
+    A jagged tensor's ragged size is tied to the identity of its offsets, so only its values may.
+    """
     return not wrapper.is_nested or name == "_values"
 
 
 def no_torch_function() -> AbstractContextManager[object]:
+    """A `with` block in which no `__torch_function__` runs, of a mode or of a subclass."""
     return torch._C.DisableTorchFunction()
 
 
 def no_dispatch_modes() -> AbstractContextManager[object]:
+    """A `with` block in which no `__torch_dispatch__` runs, of a mode or of a subclass."""
     return torch._C._DisableTorchDispatch()
 
 

@@ -1,4 +1,4 @@
-"""The least that a wrapper subclass can be, made with nothing of ours."""
+"""The simplest possible wrapper subclass, which uses only torch's own functions."""
 
 from typing import Any
 

@@ -20,7 +20,7 @@ def is_refaking(args: tuple[Any, ...]) -> bool:
     return (
         len(args) == 4
         and isinstance(args[0], torch.UntypedStorage)
-        and (torch._C._dispatch_tls_is_dispatch_key_excluded(python_key))
+        and torch._C._dispatch_tls_is_dispatch_key_excluded(python_key)
     )
 
 
@@ -58,7 +58,11 @@ class CompileHooks:
         return base.as_strided(inner.size(), inner.stride(), inner.storage_offset())
 
     def _stable_hash_for_caching(self: Any) -> str:
-        """Keys the compiler's disk cache. torch's default fails on symbols, and misses edits."""
+        """This tensor's part of the key for the compiler's disk cache.
+
+        torch's default fails on symbolic sizes, and would go on using a cached graph after the
+        user has edited `decode` or an override.
+        """
         return hashlib.sha256(repr(_describe(self)).encode()).hexdigest()
 
     def __coerce_same_metadata_as_tangent__(self: Any, context: Any, cls: Any = None) -> Any:
@@ -96,7 +100,7 @@ def is_empty_fake(inner: Tensor, size: Any) -> bool:
 def equate_layouts(inner: Tensor, size: Any, stride: Any) -> None:
     """Tells torch 2.6, one symbol at a time, that a wrapper's fake has its inner tensor's layout.
 
-    It learns nothing from equal tuples, and so loses track of the sizes of a view.
+    That version does not conclude this by itself, and would lose track of the sizes of a view.
     """
     if _IS_TORCH_2_6 and size is not None and stride is not None:
         for outer, own in zip((*size, *stride), (*inner.size(), *inner.stride()), strict=True):

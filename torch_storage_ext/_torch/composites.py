@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torch_storage_ext._torch.schemas import OpOverload, OpOverloadPacket, is_composite
 from torch_storage_ext._torch.undeclared import written_arguments
+from torch_storage_ext._torch.wrappers import without_torch_function
 
-no_subclass_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 # Where torch's Python bindings are. `torch` itself hides some of them behind Python functions.
 _NAMESPACES = (
     torch,
@@ -24,7 +24,7 @@ def packet_of(op: Any) -> Any:
 
 
 def op_named_by(function: Any) -> Any:
-    """The op that `function` stands for: itself, or `aten.linear` for `F.linear`. Else None."""
+    """The op that `function` stands for, such as `aten.linear` for `F.linear`, or None."""
     if isinstance(function, OpOverload | OpOverloadPacket):
         return function
     op = getattr(torch.ops.aten, getattr(function, "__name__", "?"), None)
@@ -67,7 +67,7 @@ def pass_on(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Calls `func` from a `__torch_function__` that has nothing to add."""
     if _redispatch and isinstance(func, FunctionType) and not torch.compiler.is_compiling():
         return _redispatch(func, types, args, kwargs)  # This also catches the ops that it calls.
-    with no_subclass_torch_function():
+    with without_torch_function():
         return func(*args, **kwargs)
 
 

@@ -19,6 +19,7 @@ OPS_THAT_STORE_A_GRADIENT = {
 }
 # The functions in `_SHARDERS` cut a parameter up, or allocate its shard, with one of these.
 OPS_THAT_SHARD = {_aten.split, _aten.split_with_sizes, _aten.slice, _aten.new_zeros, _aten.cat}
+# From the name of a function in torch to the public name by which the user knows it.
 _SHARDERS = {
     "_init_sharded_param": "fully_shard",
     "flatten_tensors": "FullyShardedDataParallel",

@@ -12,11 +12,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from torch_storage_ext._torch.wrappers import defines_torch_dispatch
+
 
 def _runs_its_own_ops(cls: type[Tensor]) -> bool:
     # The tensors of torch's tracing modes leave their ops to the mode that they belong to.
     is_traced = issubclass(cls, FakeTensor | FunctionalTensor)
-    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_traced
+    return defines_torch_dispatch(cls) and not is_traced
 
 
 class OpWatcher(TorchDispatchMode):
@@ -69,7 +71,7 @@ class WeakStorage:
         return bool(self._reference.expired())
 
     def nbytes(self) -> int:
-        """0 once it has expired."""
+        """The size of the storage, or 0 once it has expired."""
         storage = UntypedStorage._new_with_weak_ptr(self._reference.cdata)
         return 0 if storage is None else storage.nbytes()
 

@@ -10,6 +10,10 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_storage_ext._torch.pytree import tree_leaves as tree_leaves
+from torch_storage_ext._torch.wrappers import defines_torch_dispatch
+from torch_storage_ext._torch.wrappers import without_torch_function as without_torch_function
+
 
 def database() -> list[Any]:
     """Every OpInfo.
@@ -65,21 +69,12 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def tree_leaves(tree: Any) -> list[Any]:
-    return _pytree.tree_leaves(tree)
-
-
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
 def dispatches_to_python(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def without_torch_function() -> Any:
-    """A block in which a subclass cannot answer for its tensors' metadata from Python."""
-    return torch._C.DisableTorchFunctionSubclass()
+    return defines_torch_dispatch(type(tensor))
 
 
 def _writes_to_a_list(func: Any) -> bool:
@@ -117,8 +112,9 @@ class PassThrough(TorchDispatchMode):
         may_draw = torch.Tag.nondeterministic_seeded in func.tags
         state = _random_state(args) if may_draw else None
         self.computing_ops += not func.is_view
-        # These kernels bump versions themselves, which a mode would switch off. A class has to make
-        # up for that, so the loss must not pass for torch's doing.
+        # Kernels that write to a list bump versions themselves, and a mode would switch that off.
+        # A subclass is expected to do those bumps, so keep them here. Otherwise a subclass that
+        # omits them would match this mode, and torch would get the blame.
         with _counting_versions() if _writes_to_a_list(func) else contextlib.nullcontext():
             result = func(*args, **(kwargs or {}))
         if state is not None and not torch.equal(state, _random_state(args)):

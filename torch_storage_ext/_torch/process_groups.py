@@ -8,7 +8,8 @@ import torch.distributed
 
 _dist: Any = torch.distributed
 
-# A backend's destructor joins its threads, which a forked child does not have.
+# Inherited backends are kept here forever. Their destructors would wait for threads that a forked
+# child does not have.
 _inherited_backends: list[Any] = []
 
 

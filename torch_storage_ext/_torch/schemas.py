@@ -24,9 +24,9 @@ class Link(NamedTuple):
     name: str
     position: int
     result: int | None  # The result that is the argument, or a view of it.
-    writes: bool
-    bumps_version: bool
-    is_out: bool
+    writes: bool  # If false, the result is a view of the argument.
+    bumps_version: bool  # Whether we must bump its version, because autograd will not.
+    is_out: bool  # Whether it is an `out=` argument, which the op may resize.
     optional_argument: bool
     optional_result: bool
 
@@ -38,8 +38,8 @@ class Plan(NamedTuple):
     result_count: int
     links: tuple[Link, ...]
     may_copy: bool  # Only the inner tensors can tell which results are views, and of what.
-    shares_version: bool
-    negates: bool
+    shares_version: bool  # Whether we must give views their base's version counter.
+    negates: bool  # Whether the op flips the negative bit of its result.
     relayout: Callable[..., None] | None  # Repeats an in-place view op on the wrapper.
 
 
@@ -57,7 +57,7 @@ def plan(func: Any, relayout: Callable[..., None] | None = None) -> Plan:
     if undeclared:
         argument_sets[0] = result_sets[0] = {"undeclared"}
 
-    # See Note [What autograd does around __torch_dispatch__].
+    # See Note [What autograd does around __torch_dispatch__] in csrc/aliasing.h.
     tracked = _has_kernel(func, "ADInplaceOrView")
     may_copy = is_composite(func) and not undeclared and not schema.is_mutable
     links = []
@@ -76,6 +76,8 @@ def plan(func: Any, relayout: Callable[..., None] | None = None) -> Plan:
             optional_result=False,
         )
         for index in [index for index, others in enumerate(result_sets) if names & others]:
+            # The schema does not settle the relation if the result may alias several arguments,
+            # or if it pairs a list with a single tensor. A list of views of one tensor is fine.
             result = returns[index]
             ambiguous = sum(bool(result_sets[index] & others) for others in argument_sets) > 1
             one_to_one = _is_list(argument) == _is_list(result)

@@ -45,9 +45,8 @@ def written_arguments(func: OpOverload) -> Written | None:
     names = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
     names.update(_UNDECLARED_WRITES.get(schema.name, ()))
     if schema.name.startswith("c10d::") and schema.name.endswith("_"):
-        names.add(
-            schema.arguments[0].name
-        )  # Every collective of this family puts its output first.
+        # Every collective of this family puts its output first.
+        names.add(schema.arguments[0].name)
     arguments = [_Argument(a.name, position) for position, a in enumerate(schema.arguments)]
     outputs = [argument for argument in arguments if argument.name in names]
     flags = [a for a in arguments if a.name in _UPDATE_FLAGS and schema.name.startswith("aten::")]

@@ -6,14 +6,19 @@ import torch
 from torch import Tensor
 
 make_unguarded: Any = Tensor._make_wrapper_subclass
-# A block in which no __torch_dispatch__ runs, of a subclass or of a mode.
-no_dispatch: Any = torch._C._DisableTorchDispatch
+# A `with` block in which no subclass's __torch_function__ runs.
+without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def defines_torch_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def reduce_wrapper(wrapper: Any) -> tuple[Any, tuple[Any, ...]]:
-    """What `Tensor.__reduce_ex__` gives for a wrapper whose address it is able to ask for.
+    """What `Tensor.__reduce_ex__` gives for a wrapper, without asking for the wrapper's address.
 
-    `torch.load(weights_only=True)` trusts both functions, so only the class needs allowing.
+    `torch.load(weights_only=True)` trusts both of the functions that this names, so the user has
+    to allow only the class.
     """
     wrapper._clear_non_serializable_cached_data()
     layout = (tuple(wrapper.size()), wrapper.stride(), wrapper.storage_offset(), wrapper.layout)

@@ -1,7 +1,8 @@
 """Collectives that write to an encoded tensor.
 
-They finish after the op has returned, so their result cannot be encoded again. A broadcast needs no
-encoding, because it can send the inner tensors. Collectives that only read send decoded values.
+A collective finishes after its op has returned, which is too late to encode the result, so these
+are refused. The exception is a broadcast, which can send the inner tensors themselves. Collectives
+that only read an encoded tensor do not come here, and send its decoded values.
 """
 
 import hashlib
@@ -57,7 +58,7 @@ def _broadcast(func: Any, wrapper: Tensor, options: Any, kwargs: Any) -> Any:
 
 
 def _fingerprint(wrapper: Tensor) -> bytes:
-    """A digest of all that a broadcast does not send."""
+    """A digest of what the ranks must already agree on: the metadata, sizes and dtypes."""
 
     def describe(tensor: Tensor) -> Any:
         if not traceable.is_traceable_wrapper(tensor):

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_storage_ext._torch import composites, transforms
+from torch_storage_ext._torch.pytree import tree_leaves, tree_map
+from torch_storage_ext._torch.wrappers import without_torch_function
 from torch_storage_ext.subclass._form import Form
 from torch_storage_ext.subclass._gradients import has_tangent
 from torch_storage_ext.subclass._sharing import share_a_storage
@@ -30,7 +31,11 @@ def intercept(form: Form) -> None:
 
 
 class WholeOps:
-    """For each spelling of some composite ops, a function that runs it without splitting it."""
+    """The composite ops that a class overrides.
+
+    One op has several *spellings*, such as `F.linear` and `aten.linear.default`. `runners` maps
+    each spelling to a function that runs it without letting autograd split it.
+    """
 
     def __init__(self, ops: list[Any]) -> None:
         self._ops = ops
@@ -63,7 +68,7 @@ def _make_runner(spelling: Any, op: Any) -> Callable[..., Any]:
     has_side_effects = composites.has_side_effects(op)
 
     def run_whole(*args: Any, **kwargs: Any) -> Any:
-        with composites.no_subclass_torch_function():
+        with without_torch_function():
             call = functools.partial(spelling, *args, **kwargs)
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             backward = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
@@ -85,7 +90,8 @@ def _make_runner(spelling: Any, op: Any) -> Callable[..., Any]:
                 return _Linear.apply([values], *args, *[None] * (3 - len(args)))
             return tree_map(_with_derivatives_of, call(), values)
 
-    # torch.compile then traces the runner below Dynamo, where it works as it does in eager mode.
+    # Dynamo could not trace the runner. This makes it leave that to AOTAutograd, which runs it as
+    # eager mode does.
     runner: Callable[..., Any] = torch.compiler.allow_in_graph(run_whole)
     return runner
 
@@ -128,7 +134,7 @@ def _is_plain_linear(values: Any, x: Tensor, weight: Tensor, bias: Tensor | None
 
 
 class _Linear(torch.autograd.Function):
-    """Gives `values` the gradient of `linear`, which saves running torch's op as well."""
+    """Gives `values` the gradient of `linear`, so that torch's op need not run to record it."""
 
     @staticmethod
     def forward(ctx: Any, values: list[Tensor], x: Tensor, weight: Tensor, bias: Any) -> Tensor:

@@ -78,7 +78,7 @@ def _view(
 
 
 def _lazy_views(view_form: Form, func: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a view op on a stand-in, and gives views with the layouts of its results."""
+    """Runs a view op on a meta tensor, and returns encoded views with the resulting layouts."""
     wrapper, *rest = args
     base = wrapper.base if isinstance(wrapper, LazyView) else wrapper
 
@@ -106,7 +106,8 @@ def _has_layout_of(a: Tensor, b: Tensor) -> bool:
     return (a.size(), a.stride(), a.storage_offset()) == (b.size(), b.stride(), b.storage_offset())
 
 
-# Each function below takes an op's arguments as an override does, and may decline as one does.
+# The functions in the two tables at the end are built-in overrides. They take the op and its
+# arguments, and return NotImplemented to get the default.
 
 
 def _each_inner(func: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +165,8 @@ def _convert(
     """Makes a new tensor for each inner one.
 
     A new dtype goes to the inner tensors that have the wrapper's dtype, and a new memory format to
-    those that have its layout. Without such a tensor the encoding may not be able to follow.
+    those that have its layout. If the encoding cannot take the change, this returns
+    `NotImplemented`, and the op gives a plain tensor.
     """
     form = form_of(wrapper)
     inner_tensors = form.inner_tensors(wrapper).values()
@@ -207,7 +209,8 @@ _ON_ANY: dict[Any, Callable[..., Any]] = {
     aten.set_.source_Tensor: _refuse_as_source,
     aten.set_.source_Tensor_storage_offset: _refuse_as_source,
 }
-# A copy of a view is plain, because a part of an encoding is not an encoding.
+# These do not apply to views. A copy of a view is plain, because only the class knows how to cut a
+# part out of its encoding.
 _ON_A_WHOLE_TENSOR: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _copy_to,
     aten._to_copy.default: _copy_to,

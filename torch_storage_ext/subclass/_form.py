@@ -1,6 +1,6 @@
 """What a `WrapperTensor` subclass has declared, and how its instances are taken apart and built.
 
-The routes know a class only through its `Form`, so nothing here or there imports `WrapperTensor`.
+The routes know a class only through its `Form`. That lets wrapper.py import them without a cycle.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -49,7 +49,10 @@ class Form:
 
     @cached_property
     def kin(self) -> frozenset[type]:
-        """The classes that this one's ops unwrap: itself, and its bases of the same kind."""
+        """The classes whose instances this class's ops unwrap.
+
+        They are the class itself and those of its bases that are, like it, transparent or encoded.
+        """
         forms = (vars(base).get("_form") for base in self.cls.__mro__)
         return frozenset(f.cls for f in forms if f and f.is_transparent == self.is_transparent)
 
@@ -79,11 +82,13 @@ class Form:
         if extra := named.keys() - names[len(values) :]:
             raise TypeError(f"{usage} got an unexpected or repeated argument {min(extra)!r}")
         parts = {name: getattr(cls, name) for name in cls.metadata_names if hasattr(cls, name)}
+        # A class attribute of None makes an inner tensor optional.
         parts.update({name: None for name in cls.inner_names if getattr(cls, name, 0) is None})
         parts.update(zip(names, values, strict=False), **named)
         for name in names:
             if name not in parts:
                 raise TypeError(f"{usage} is missing {name!r}")
+        # If every inner tensor is None, the first is reported.
         for name in [n for n in cls.inner_names if parts[n] is not None] or names[:1]:
             if not isinstance(parts[name], Tensor):
                 kind = type(parts[name]).__name__
@@ -212,7 +217,7 @@ def decoded(wrapper: Any) -> Tensor:
 
 
 def same_size(a: Tensor, b: Tensor) -> bool:
-    """Whether the sizes agree. Symbolic ones are believed, as comparing them would add guards."""
+    """Whether the sizes agree. Symbolic ones are not compared, because that adds guards."""
     if is_symbolic(a) or is_symbolic(b):
         return a.dim() == b.dim()
     return a.size() == b.size()

@@ -34,7 +34,8 @@ def wrap(form: Form, tensor: Tensor, parts: dict[str, Any]) -> Any:
 
 def unwrap(wrapper: Tensor) -> Tensor:
     if transforms.in_transform():
-        # The wrapper is a constant to the transform, which would have hidden its class otherwise.
+        # A transform replaces its inputs by tensors of its own, which have no `unwrap`. So this
+        # wrapper came from outside, and is a constant to the transform.
         with transforms.outside_transforms():
             return unwrap(wrapper)
     # torch.compile cannot trace a Function that has a jvp, so that one is used only when needed.

@@ -1,7 +1,8 @@
-"""What the inner tensors of an encoded tensor share with those of others.
+"""Checks on the memory that the inner tensors of an encoded tensor share with other tensors.
 
-A write replaces the contents of the inner tensors. That is right only if they are shared with all
-aliases of the tensor and with nothing else, and an override can break either half of this.
+A write replaces the contents of the inner tensors. That is right only if every alias of the tensor
+shares them, and no other tensor does. An override can break the first condition by copying in a
+view op, and the second by reusing an argument's inner tensors in a new result.
 """
 
 import weakref
@@ -29,7 +30,7 @@ def share_a_storage(a: Any, b: Any) -> bool:
 
 
 def noting_copies(override: Override) -> Override:
-    """For a view op: remembers the result's inner tensors that a write would not get through."""
+    """Wraps the override of a view op, to remember which inner tensors it copied."""
 
     def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         out = override(func, *args, **kwargs)
@@ -44,7 +45,7 @@ def noting_copies(override: Override) -> Override:
 
 
 def unsharing(override: Override) -> Override:
-    """For an op with a new result: copies the inner tensors that it took from an argument."""
+    """Wraps the override of any other op, to copy a result that reuses an argument's memory."""
 
     def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         out = override(func, *args, **kwargs)
@@ -66,7 +67,8 @@ def why_unsafe_to_change(wrapper: Tensor, inner: Tensor) -> str | None:
     """Why new contents for one of the wrapper's inner tensors would give a wrong result, if so."""
     if any(leaf.untyped_storage() in _copies for leaf in traceable.leaves(inner)):
         return "is a copy that the override of a view op made, so the base would not see the write"
-    # A scale that also serves elements outside a slice fills more of its storage than the slice.
+    # A slice covers some fraction of its base. An inner tensor that covers a larger fraction of its
+    # own storage, such as the one scale of a whole matrix, also serves elements outside the slice.
     own_bytes, all_bytes = wrapper.nbytes, wrapper.untyped_storage().nbytes()
     fills_more = inner.nbytes * all_bytes > own_bytes * inner.untyped_storage().nbytes()
     if own_bytes < all_bytes and fills_more:

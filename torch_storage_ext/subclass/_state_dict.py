@@ -1,4 +1,4 @@
-"""A state dict with wrappers as plain tensors and text, and back.
+"""Turns a state dict with wrappers into plain tensors and text, and back.
 
 Version 1 of the format is one JSON object, under the key `torch_storage_ext` of the metadata:
 
@@ -86,7 +86,7 @@ def flatten_state_dict(state_dict: Mapping[str, Any]) -> tuple[dict[str, Tensor]
 def unflatten_state_dict(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None, classes: Iterable[type] = ()
 ) -> dict[str, Any]:
-    """The state dict that `flatten_state_dict` was given. What shared memory there does so again.
+    """The state dict that `flatten_state_dict` was given. Entries that were tied are tied again.
 
     Nothing is imported, and no code from the file is run.
 
@@ -169,7 +169,7 @@ class _Writer:
 
 
 def _place(names: tuple[str, ...], members: tuple[Tensor, ...]) -> tuple[Tensor, list[Any]]:
-    """One contiguous tensor for some that share memory, and how each is made from it."""
+    """One contiguous tensor that holds all `members`, and how each of them is made from it."""
     first = members[0]
     if len({(storage_id(tensor), tensor.dtype) for tensor in members}) > 1:
         raise ValueError(
@@ -202,7 +202,8 @@ class _Reader:
     def __init__(self, tensors: Mapping[str, Tensor], classes: Classes) -> None:
         if not isinstance(tensors, Mapping):
             raise TypeError(f"tensors must be a mapping, not {type(tensors).__name__}")
-        self._tensors = dict(tensors)  # A lazy mapping would give each user its own copy.
+        # A lazy mapping would load a new copy at each lookup, which would untie the entries.
+        self._tensors = dict(tensors)
         self._classes = classes
         self._made: dict[str, Tensor] = {}
 

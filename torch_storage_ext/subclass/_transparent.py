@@ -35,7 +35,8 @@ def _wrap(form: Form, value: Any, found: list[Any]) -> Any:
         if not is_dense(value):
             return value
         cls = form.cls
-        if type(value) is Tensor:  # Its layout is quicker to copy in C++ than to parse.
+        if type(value) is Tensor:
+            # Starting with no sizes and copying the layout in C++ is faster than passing it in.
             wrapper = make_unguarded(cls, (), None, None, None, value.dtype, _STRIDED, value.device)
             follow_inner(wrapper, value)
         else:
@@ -52,8 +53,9 @@ def _wrap(form: Form, value: Any, found: list[Any]) -> Any:
 def _maybe_store_gradient(route: Route, args: Any, kwargs: Any) -> Any:
     """Gives a parameter's `.grad` the real storage of its inner tensor, in a distributed program.
 
-    DistributedDataParallel asks whether each gradient aliases its bucket, and a guarded storage
-    raises at that. The real storage is as safe, because the wrapper has its inner tensor's layout.
+    DistributedDataParallel asks whether each gradient aliases its bucket, and that question raises
+    for a guarded storage. The real storage cannot cause a crash either, because the wrapper has
+    the layout of its inner tensor.
     """
     out = route(args, kwargs)
     if is_storing_a_gradient() and type(out) is not Tensor:
@@ -68,7 +70,8 @@ def _write_to_inner(
     resizes = any(link.is_out for link in written)
     for wrapper in found:
         inner = wrapper.decode()
-        # A traced wrapper has its own symbols for its sizes, which only a resize may replace.
+        # While torch.compile traces, a wrapper has its own symbols for its sizes. Keep those,
+        # unless the op may have resized the tensor.
         if resizes or type(inner) is Tensor:
             follow_inner(wrapper, inner)
     only_result_is_argument = isinstance(out, Tensor) and written[0].result is not None

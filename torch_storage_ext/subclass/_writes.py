@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from torch_storage_ext._torch import schemas, traceable, undeclared
+from torch_storage_ext._torch.pytree import tree_map
 from torch_storage_ext.identity import shares_memory
 from torch_storage_ext.storage import storage_id
 from torch_storage_ext.subclass._form import (
@@ -41,7 +41,8 @@ def write(
                 return target  # DistributedDataParallel copies rank 0's values into every weight.
             raise _refusal(func, target, args)
 
-    # Targets that are views of one tensor must write to one decoded copy of it.
+    # The op writes to a draft, which is a decoded copy of a whole tensor. Targets that are views of
+    # the same tensor must share one draft.
     drafts: dict[Hashable, tuple[Tensor, Tensor]] = {}
     stand_ins = {}
     for target in targets:
@@ -175,7 +176,11 @@ def _difference(target: Any, source: Any) -> str | None:
 
 
 def _keeps_meaning(source: torch.dtype, target: torch.dtype, declared: torch.dtype) -> bool:
-    """Whether an inner tensor may be cast: only to a wider float, or to its wrapper's precision."""
+    """Whether an inner tensor still means the same after a cast from `source` to `target`.
+
+    Casts to float32, to float64 and to the float dtype that the wrapper declares only round. Any
+    other dtype may be a format for codes, such as int8 or float8.
+    """
     if source == target or (target == declared and target.is_floating_point):
         return True
     return source.is_floating_point and target in (torch.float32, torch.float64)

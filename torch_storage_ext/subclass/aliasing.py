@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch_storage_ext import _C
 from torch_storage_ext._native import native
 from torch_storage_ext._torch import schemas
-from torch_storage_ext._torch.wrappers import no_dispatch
+from torch_storage_ext._torch.autograd import no_dispatch_modes
 
 
 @native
@@ -41,13 +41,13 @@ def return_and_correct_aliasing(
 def relayout(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None, out: Any) -> None:
     """Gives a wrapper the layout and the storage that an in-place view op leaves a tensor with.
 
-    The op runs on stand-ins, so the wrapper is untouched if it fails.
+    The op runs on meta tensors with the same layouts, so the wrapper is untouched if it fails.
     """
     kwargs = kwargs or {}
     wrapper, *others = (*args, *kwargs.values())
     if not _C.is_wrapper_with_layout(wrapper):
         return
-    with no_dispatch():
+    with no_dispatch_modes():
         stand_ins = [_on_meta(x) for x in (wrapper, *others)]
         stand_in = stand_ins[0]
         old_storage = stand_in.untyped_storage()

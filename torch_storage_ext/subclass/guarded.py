@@ -76,10 +76,11 @@ def make_wrapper_subclass(
 
 
 def _insert_guarded_base(cls: Any) -> None:
-    # A base rather than methods set on the class, so that `super().__deepcopy__` finds it too.
+    # The methods come from a base class, and are not set on `cls`, so that the class's own
+    # `__deepcopy__` can still reach ours through `super()`.
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         raise TypeError(f"cls must be a subclass of Tensor, not {cls!r}")
-    if cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
+    if not wrappers.defines_torch_dispatch(cls):
         raise TypeError(f"{cls.__name__} must define __torch_dispatch__ to be a wrapper subclass")
     bases = [base for base in cls.__bases__ if base is not GuardedTensor]
     if Tensor in bases:
@@ -128,7 +129,8 @@ class GuardedTensor(Tensor):
         try:
             return super().data_ptr()
         except RuntimeError as error:
-            # A kind of RuntimeError that libraries such as peft take to mean "has no address".
+            # This is still a RuntimeError, and libraries such as peft take it to mean that the
+            # tensor has no address.
             raise NotImplementedError(str(error)) from None
 
     def share_memory_(self: _Wrapper) -> _Wrapper:

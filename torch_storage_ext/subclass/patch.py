@@ -84,14 +84,15 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _forward(func: Any, args: Any, kwargs: Any, out: Any, *, correct: Any) -> Any:
-    # This code runs with the globals of torch's module, so ours comes in as a default.
+    # This code is put into torch's function, and runs with the globals of torch's module. So our
+    # function has to come in as the default of `correct`.
     return correct(func, args, kwargs, out)
 
 
 def _redirect_aliasing(changes: contextlib.ExitStack, points: patch_points.PatchPoints) -> None:
     # Replacing the function's code reaches every reference to it; rebinding names would not.
     theirs = points.aliasing_function
-    # torch.compile's functionalization uses it too, on tensors that are not wrappers of ours.
+    # torch.compile's functionalization calls it too, and keeps a copy of the original.
     unpatched = FunctionType(theirs.__code__, theirs.__globals__)
     skip_frames(_forward)
     for owner, name, value in (
@@ -118,7 +119,8 @@ def _alias_jagged_tensors(cls: Any) -> Iterator[None]:
         _take_storage_of_values(self)
 
     with (
-        _replaced(cls, "data_ptr", lambda self: 0),  # As before: callers know a wrapper by it.
+        # Callers recognise a wrapper by its address of 0, so that must not change.
+        _replaced(cls, "data_ptr", lambda self: 0),
         _replaced(cls, "__deepcopy__", _deepcopy_jagged),
         _replaced(cls, "set_", _set_jagged),
         _replaced(cls, "__init__", initialize_and_alias),
@@ -132,7 +134,11 @@ def _alias_jagged_tensors(cls: Any) -> Iterator[None]:
 
 
 def _refuse_mutated_jagged_aliases(points: patch_points.PatchPoints) -> Any:
-    """torch.compile cannot mutate aliased subclasses, but trips on nested ints before saying so."""
+    """Makes torch.compile give a clear error when it is to mutate aliased jagged inputs.
+
+    It does not support that for any subclass, but here it would fail on a ragged size before it
+    could say so.
+    """
     find_overlaps = getattr(points.aot_module, patch_points.OVERLAP_CHECK)
 
     @functools.wraps(find_overlaps)
@@ -168,8 +174,9 @@ def _deepcopy_jagged(self: Tensor, memo: dict[int, Any]) -> Tensor:
 
 def _take_storage_of_values(jagged: Tensor) -> None:
     values = patch_points.jagged_values(jagged)
-    # A compiled function rebuilds a result that aliases its input with as_strided, which jagged
-    # tensors lack. So the compiler learns that inputs alias, from their fakes, and nothing more.
+    # Tensors that torch.compile is functionalizing are left alone. If it saw that a result aliases
+    # an input, it would rebuild the result with as_strided, which jagged tensors lack. It still
+    # learns from the fake tensors which inputs alias each other.
     if values is not None and not patch_points.is_functional(values):
         _C.take_storage(jagged, values)
 

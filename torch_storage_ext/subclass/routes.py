@@ -1,4 +1,8 @@
-"""How an op runs on a `WrapperTensor`. The route is chosen once for each class and overload."""
+"""How an op runs on a `WrapperTensor`.
+
+A *route* is a function from an op's args and kwargs to its result. One is chosen for each class and
+overload at the first call, and cached. The defaults are in _transparent.py and _encoded.py.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,9 +14,11 @@ from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
 
 
 def choose(form: Form, func: Any, view_form: Form) -> Route:
-    """The class's overrides of `func`, each falling back on the one before, and last the default.
+    """The route of `func` for one class.
 
-    `view_form` describes the class of an encoded tensor's views.
+    It tries the class's own override, then those of its bases, and then the default. Each override
+    passes the call on by returning `NotImplemented`. `view_form` describes the class of an encoded
+    tensor's views.
     """
     overrides = form.overrides()
     route: Route
@@ -32,7 +38,7 @@ def choose(form: Form, func: Any, view_form: Form) -> Route:
 
 
 def _watched(form: Form, func: Any, override: Override) -> Override:
-    """`override`, kept from making an encoded tensor that a later write would corrupt."""
+    """`override`, with the checks that keep later writes to its result right. See _sharing.py."""
     plan = schemas.plan(func)
     if form.is_transparent or any(link.writes for link in plan.links):
         return override

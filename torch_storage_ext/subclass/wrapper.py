@@ -59,7 +59,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         _check_declarations(cls)
         cls._form = Form(cls)
         cls._overrides = {}
-        _composites.intercept(cls._form)  # Several bases may each have brought some.
+        _composites.intercept(cls._form)  # It may inherit overrides from several bases.
 
     @outside_dynamo
     def __new__(
@@ -97,7 +97,8 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         else:
             wrapper = form.assemble(parts, size, stride, dtype)
         if form.is_transparent:
-            _share_version(wrapper, first)  # The caller can still write to it, or have saved it.
+            # The caller still holds the tensor, so autograd must notice a write through either.
+            _share_version(wrapper, first)
         return wrapper.requires_grad_() if requires_grad else wrapper  # type: ignore[no-any-return]
 
     @outside_dynamo
@@ -130,7 +131,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
 
         def register(override: _Override) -> _Override:
             cls._overrides.update(dict.fromkeys(named, override))
-            stale = [cls]
+            stale = [cls]  # This grows as the loop finds subclasses.
             for each in stale:
                 each._form.routes.clear()
                 _composites.intercept(each._form)
@@ -140,7 +141,11 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         return register
 
     def decode(self) -> Tensor:
-        """The values that this tensor stands for, outside autograd. Encoded classes define it."""
+        """The values that this tensor stands for, outside autograd. Encoded classes define it.
+
+        Like `.data`, the result may share this tensor's memory without autograd knowing. Use
+        `unwrap()` in a computation that needs gradients.
+        """
         if not self._form.is_transparent:
             raise NotImplementedError(
                 f"{type(self).__name__} has several inner tensors, so it must define decode() to "
@@ -192,10 +197,13 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         if cls._form.is_transparent:
             only = wrapper.decode()
             equate_layouts(only, size, stride)
-            if type(only) is Tensor:  # One that was stored may have come back with other strides.
+            # An inner tensor that was loaded from a file may have other strides than `stride`.
+            if type(only) is Tensor:
                 follow_inner(wrapper, only)
         elif is_empty_fake(first := next(iter(inner.values())), size):
-            _C.shadow_inner(wrapper, first)  # A guarded storage would refuse to be resized.
+            # torch.compile resizes the storage of an empty fake, which a guarded one would refuse.
+            # The shadow of a fake tensor's storage is not guarded.
+            _C.shadow_inner(wrapper, first)
         return wrapper
 
     def _inner_with_same_layout(self) -> Tensor | None:
@@ -212,7 +220,8 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         if self._form.is_transparent:
-            # copy.copy passes the original's very tensor, and the two must not share a layout.
+            # copy.copy passes the original's own inner tensor. Detach it, so that an op such as
+            # `t_` on one of the two wrappers does not change the other.
             inner = self.decode().detach()
             setattr(self, self.inner_names[0], inner)
             follow_inner(self, inner)
@@ -238,7 +247,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
             fields.append("requires_grad=True")
         return f"{type(self).__name__}({', '.join(fields)})"
 
-    # torch refuses the rest to every subclass, or would look for the data in the wrong place.
+    # torch's versions of the methods below either refuse subclasses or read the wrapper's storage.
 
     @outside_dynamo
     def __format__(self, spec: str) -> str:
@@ -262,7 +271,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         return self._exported().__dlpack__(*args, **kwargs)
 
     def _exported(self) -> Tensor:
-        """The values, flagged so that torch refuses to export them behind autograd's back."""
+        """The values. They keep `requires_grad`, so torch refuses to export them if it is set."""
         return _gradients.values_of(self).detach().requires_grad_(self.requires_grad)
 
 
@@ -293,6 +302,8 @@ def _check_declarations(cls: type[WrapperTensor]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"{cls.__name__} declares {name!r} twice")
+        # `inner` is the default name, although `Tensor` has such a method. `encode` stays allowed
+        # for classes that were written before `WrapperTensor` had that method.
         if name not in ("inner", "encode") and hasattr(WrapperTensor, name):
             raise ValueError(f"{cls.__name__} cannot declare {name!r}: tensors have that already")
 
@@ -308,5 +319,6 @@ class EncodedView(LazyView, WrapperTensor):
     metadata_names = ("offset",)
 
 
-# A view runs only its base's code, and that class has to be allowed separately.
+# This is safe for `torch.load(weights_only=True)`. A view runs only the code of its base's class,
+# which the user still has to allow.
 torch.serialization.add_safe_globals([EncodedView])

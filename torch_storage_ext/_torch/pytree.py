@@ -1,0 +1,5 @@
+"""Walking the nested lists, tuples and dicts that an op takes and returns."""
+
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["tree_leaves", "tree_map"]
