@@ -1,4 +1,5 @@
 import fcntl
+import math
 import os
 import pty
 import signal
@@ -231,7 +232,9 @@ def test_run_that_compared_nothing_is_an_error(wrap, op, reason):
         ),
         ({"dtype": "float32"}, TypeError, "torch.dtype"),
         ({"samples_per_op": 0}, ValueError, "positive"),
+        ({"samples_per_op": 2.5}, TypeError, "samples_per_op must be an integer, not 2.5"),
         ({"timeout_s": 0}, ValueError, "positive"),
+        ({"timeout_s": None}, TypeError, "timeout_s must be a number of seconds, or math.inf"),
         ({"checks": "gradient"}, TypeError, "a list of names"),
         ({"checks": ["grad"]}, ValueError, "unknown check 'grad': expected one of gradient"),
         ({"device": "gpu"}, ValueError, "unknown device 'gpu'"),
@@ -242,6 +245,19 @@ def test_run_that_compared_nothing_is_an_error(wrap, op, reason):
 def test_bad_argument_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         check_subclass(**{"wrap": Boxed, **arguments})
+
+
+@pytest.mark.parametrize("timeout_s", [math.inf, 1e9])
+def test_timeout_may_be_longer_than_the_system_can_wait(timeout_s):
+    report = check_subclass(Faulty, ops=["sqrt"], samples_per_op=1, timeout_s=timeout_s)
+    crash = next(f for f in report.findings if f.kind == "crash")
+    assert crash.cause == "exited with status 3"
+    assert "timeout_s=86400" in crash.repro
+
+
+def test_unwrap_that_returns_no_tensor_is_named():
+    report = check_subclass(Boxed, unwrap=lambda boxed: boxed.inner.numpy(), ops=["t"])
+    assert "unwrap returned ndarray, not a tensor" in report.findings[0].detail
 
 
 def test_progress_bar_is_drawn_on_a_terminal_only(monkeypatch, capfd):

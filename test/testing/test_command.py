@@ -176,6 +176,26 @@ def test_misuse_is_one_line_and_status_2(check, arguments, message):
     assert len(err.splitlines()) == 1
 
 
+def test_module_that_exits_when_it_is_imported_does_not_pass(check, tmp_path, monkeypatch):
+    (tmp_path / "a_script.py").write_text("import sys\nsys.exit(0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert check("a_script:wrap") == (2, "", "error: cannot load a_script:wrap: SystemExit: 0\n")
+
+
+def test_unexpected_error_is_status_2_and_not_the_status_of_a_finding(check, monkeypatch):
+    class Unpicklable:
+        def __call__(self, tensor):
+            return tensor
+
+        def __reduce__(self):
+            raise KeyError("no way to pickle this")
+
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(wrap=Unpicklable()))
+    status, out, err = check("mine:wrap", "--ops", "t", "--device", "cuda")
+    assert (status, out) == (2, "")
+    assert "KeyError: 'no way to pickle this'" in err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_baseline_is_read_as_people_write_it(path, encoding, newline):
@@ -223,4 +243,4 @@ def test_kit_loads_only_on_request_and_names_its_extra():
         """
     )
     assert "needs expecttest" in process.stderr
-    assert "pip install 'torch_storage_ext[testing]'" in process.stderr
+    assert "pip install cloudpickle expecttest tqdm" in process.stderr

@@ -89,6 +89,17 @@ meta shares memory with tail
     )
 
 
+def test_parameter_of_a_lazy_module_is_described():
+    assert_expected_inline(
+        describe_aliasing(**dict(torch.nn.LazyLinear(2, bias=False).named_parameters())),
+        """\
+storage 0, 0 bytes
+  weight: UninitializedParameter float32
+no memory is shared
+""",
+    )
+
+
 def test_copy_on_write_twins_share_nothing_and_stay_uncopied():
     x = torch.ones(2)
     twin = torch._lazy_clone(x)

@@ -153,6 +153,12 @@ def test_allowed_container_is_read_at_the_end():
         cache["mask"] = [torch.ones(4)]
 
 
+def test_allowed_container_may_contain_itself():
+    tree = {"children": []}
+    with assert_no_storage_leak(allow=tree):
+        tree["children"].append({"parent": tree, "value": torch.ones(4)})
+
+
 @pytest.mark.parametrize(
     "make",
     [

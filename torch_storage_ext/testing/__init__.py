@@ -2,11 +2,11 @@
 
 from importlib.util import find_spec
 
-# torch's OpInfo database imports expecttest.
-if _missing := [name for name in ("cloudpickle", "expecttest", "tqdm") if not find_spec(name)]:
+_NEEDED = ("cloudpickle", "expecttest", "tqdm")  # torch's OpInfo database imports expecttest.
+if _missing := [name for name in _NEEDED if not find_spec(name)]:
     raise ModuleNotFoundError(
-        f"torch_storage_ext.testing needs {', '.join(_missing)}. Install the 'testing' extra: "
-        "pip install 'torch_storage_ext[testing]'",
+        f"torch_storage_ext.testing needs {', '.join(_missing)}. Install the packages of the "
+        f"'testing' extra: pip install {' '.join(_NEEDED)}",
         name=_missing[0],
     )
 

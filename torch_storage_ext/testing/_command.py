@@ -7,6 +7,7 @@ import json
 import pkgutil
 import sys
 import textwrap
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ def _load_function(name: str) -> Convert:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # The command's own output may be JSON.
             function: Convert = pkgutil.resolve_name(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may exit, even with 0, on being imported.
         raise ValueError(f"cannot load {name}: {type(error).__name__}: {error}") from error
     if not callable(function):
         raise ValueError(f"{name} is {function!r}, not a function from tensor to tensor")
@@ -156,4 +157,6 @@ def check(arguments: argparse.Namespace) -> int:
         return _check(arguments)
     except (OSError, RuntimeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return NO_RESULT
+    except Exception:  # Left to Python, it would exit with 1, which means a new finding.
+        traceback.print_exc()
+    return NO_RESULT

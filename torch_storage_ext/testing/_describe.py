@@ -7,6 +7,7 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
+from torch_storage_ext._torch.opinfo import without_torch_function
 from torch_storage_ext.identity import shares_memory
 from torch_storage_ext.testing._contents import holders, named_parts, storage_of
 
@@ -26,6 +27,8 @@ def _layout(tensor: Tensor) -> str:
 
     words = [] if type(tensor) is Tensor else [type(tensor).__name__]
     dtype = str(tensor.dtype).removeprefix("torch.")
+    if torch.nn.parameter.is_lazy(tensor):  # It has no shape yet.
+        return " ".join([*words, dtype])
     if tensor.is_nested and tensor.layout == torch.strided:
         return " ".join([*words, dtype, "nested"])
     words.append(f"{dtype}[{numbers(tensor.shape)}]")
@@ -40,7 +43,8 @@ def _layout(tensor: Tensor) -> str:
 def _contents(members: list[Tensor]) -> str:
     for tensor in members:
         if named_parts(tensor) is None:
-            size = tensor.untyped_storage().nbytes()
+            with without_torch_function():
+                size = tensor.untyped_storage().nbytes()
             return f"{size if type(size) is int else '?'} bytes"
     return "no data"
 

@@ -99,18 +99,24 @@ def _with_gradients(objects: Iterable[object]) -> Iterator[object]:
             yield obj.grad
 
 
-def _members(holder: object) -> Iterator[object]:
-    if isinstance(holder, torch.nn.Module):
-        yield from (*holder.parameters(), *holder.buffers())
-    elif isinstance(holder, torch.optim.Optimizer):
-        yield from _members([holder.state, holder.param_groups])
-    elif isinstance(holder, Mapping):
-        yield from _members(list(holder.values()))
-    elif isinstance(holder, list | tuple | set):
-        for item in holder:
-            yield from _members(item)
-    else:
-        yield holder
+def _reachable_from(roots: Iterable[object]) -> list[object]:
+    """The roots, and everything in the modules, optimizers and containers among them."""
+    found: dict[int, object] = {}
+    pending = list(roots)
+    while pending:
+        obj = pending.pop()
+        if id(obj) in found:  # A container may contain itself.
+            continue
+        found[id(obj)] = obj
+        if isinstance(obj, torch.nn.Module):
+            pending += [*obj.parameters(), *obj.buffers()]
+        elif isinstance(obj, torch.optim.Optimizer):
+            pending += [obj.state, obj.param_groups]
+        elif isinstance(obj, Mapping):
+            pending += obj.values()
+        elif isinstance(obj, list | tuple | set):
+            pending += obj
+    return list(found.values())
 
 
 _HOLDERS = (torch.nn.Module, torch.optim.Optimizer, Mapping, list, tuple, set)
@@ -190,7 +196,7 @@ class LeakGuard:
 
     def _survivors(self) -> list[tuple[_Made, int]]:
         """The storages that are alive and not allowed, each with its size in bytes."""
-        held = _storages(_with_gradients(_members(self._allowed_holders)))
+        held = _storages(_with_gradients(_reachable_from(self._allowed_holders)))
         return [
             (made, size_bytes)
             for identity, made in self._made.items()

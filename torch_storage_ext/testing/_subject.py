@@ -147,7 +147,10 @@ class Subject:
         if type(tensor) is Tensor:
             yield tensor
         elif self.unwrap is not None and isinstance(tensor, tuple(self._classes)):
-            yield self.unwrap(tensor)
+            values = self.unwrap(tensor)
+            if not isinstance(values, Tensor):
+                raise TypeError(f"unwrap returned {type(values).__name__}, not a tensor")
+            yield values
         else:  # An op may return another class, such as a lazy view, that `unwrap` cannot read.
             yield from guess_values(tensor, self.unwrap)
 

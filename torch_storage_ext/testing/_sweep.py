@@ -9,6 +9,7 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
+from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
@@ -190,6 +191,7 @@ def sweep(settings: Settings) -> Sweep:
 
 
 SAMPLES_PER_OP, TIMEOUT_S = 4, 15.0
+_LONGEST_TIMEOUT_S = 24 * 3600  # The system call that waits rejects infinity and very long times.
 
 
 def make_settings(
@@ -216,6 +218,10 @@ def make_settings(
         raise TypeError(f"ops must be a list of OpInfo names, such as ['add'], not {ops!r}")
     if names == []:
         raise ValueError("ops is empty, so nothing would be compared. None selects every op")
+    if not isinstance(samples_per_op, Integral):
+        raise TypeError(f"samples_per_op must be an integer, not {samples_per_op!r}")
+    if not isinstance(timeout_s, Real):
+        raise TypeError(f"timeout_s must be a number of seconds, or math.inf, not {timeout_s!r}")
     if samples_per_op < 1 or not timeout_s > 0:
         raise ValueError(f"expected positive values, not {samples_per_op=} and {timeout_s=}")
     if isinstance(checks, str):
@@ -234,6 +240,7 @@ def make_settings(
         raise ValueError("tensors on the meta device have no values to compare")
     device = "cpu" if device.type == "cpu" else str(device)
     subject = Subject(wrap, unwrap, tolerance)
+    timeout_s = min(timeout_s, _LONGEST_TIMEOUT_S)
     return Settings(subject, names, dtype, samples_per_op, timeout_s, checks, device)
 
 
