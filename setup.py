@@ -1,6 +1,7 @@
 """Ships csrc/ inside the package, and compiles it now if torch can be imported.
 
-Under pip's build isolation it cannot, and the first import compiles instead. See _build.py.
+Under pip's build isolation torch cannot be imported, so the package compiles when it is first
+imported. See torch_storage_ext/_build.py.
 """
 
 import importlib.util

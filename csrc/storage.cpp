@@ -8,8 +8,8 @@
 namespace tse {
 namespace {
 
-// See Note [Tensors that never read their storage]. Views do not inherit a tensor's backend
-// metadata, and each view of a wrapper is marked by its own swap.
+// Marks a wrapper that has taken a storage with data. See Note [Tensors that never read their
+// storage]. A view does not inherit the mark, but gets its own when it takes its base's storage.
 struct BorrowsStorage final : c10::BackendMeta {
   explicit BorrowsStorage(bool was_guarded) : was_guarded(was_guarded) {}
   const bool was_guarded;

@@ -1,5 +1,5 @@
-// What the storage ops mean. Nothing here knows Python or any particular device: the Python
-// functions and the dispatcher ops are two front ends on these definitions.
+// The storage ops, written once for all devices. They have two front ends: the Python functions in
+// python/storage_bindings.cpp and the dispatcher ops in ops.cpp.
 #pragma once
 
 #include <c10/core/Storage.h>
@@ -11,13 +11,14 @@ namespace tse {
 
 enum class Access { kRead, kWrite };
 
-// The tensor's storage. Throws, naming the cause, for tensors that have none to show.
+// The tensor's storage. Throws, naming the cause, for a tensor that has none, such as a sparse one.
 const c10::Storage& storage_of(const c10::TensorImpl& tensor);
 
 // The size of the smallest storage that holds every element of a tensor with concrete sizes.
 size_t bytes_needed(const c10::TensorImpl& tensor);
 
-// Storage::is_alias_of asks both for their address, which a wrapper's storage may refuse.
+// Use this in place of Storage::is_alias_of. That reads both data pointers, which throws for a
+// guarded wrapper's storage.
 inline bool is_same_storage(const c10::Storage& a, const c10::Storage& b) {
   return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
 }
@@ -54,9 +55,9 @@ bool is_guarded_wrapper(const c10::TensorImpl& tensor);
 // that the tensor fits the storage or never reads it.
 void swap_storage(c10::TensorImpl& tensor, const c10::Storage& source);
 
-// swap_storage for any tensor. One that reads its storage refuses a source it could not safely
-// read, and has its version bumped. A guarded wrapper stays safe: see `storage_safe_for`. Nothing
-// has changed when this throws.
+// The checked form of swap_storage. A tensor that reads its storage refuses a source that it could
+// not safely read, and otherwise has its version bumped. For a guarded wrapper, see
+// `storage_safe_for`. If this throws, nothing has changed.
 void set_storage(c10::TensorImpl& tensor, const c10::Storage& source);
 
 // Note [Storage ops stay out of graphs]

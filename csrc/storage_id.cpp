@@ -61,8 +61,9 @@ class StorageIds {
   uint64_t last_id_ = 0;
 };
 
-// The alternative to StorageIds: an attribute of the Python object, which lasts as long as the
-// storage. It is slower, and has to make that object.
+// On a torch where StorageIds would keep Python objects alive, the id is an attribute of the
+// storage's Python object, which lasts as long as the storage. This is slower, and has to create
+// that object.
 uint64_t id_kept_on_python_object(const c10::Storage& storage) {
   const pybind11::gil_scoped_acquire gil;
   static uint64_t last_id = 0;

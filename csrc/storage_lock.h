@@ -16,8 +16,8 @@ namespace tse {
 // The lock's holder may need Python, to ask a subclass for its sizes or to free a storage's Python
 // object. A thread therefore never waits for the lock with the GIL held, and may lock it twice.
 //
-// It is a spin lock because calls are short and rarely meet. With a std::recursive_mutex,
-// storage_use_count missed its target in benchmarks/storage_ops.py.
+// It is a spin lock because calls are short and rarely contend. A std::recursive_mutex is too slow
+// for the target of storage_use_count in benchmarks/storage_ops.py.
 class StorageLock {
  public:
   StorageLock() : is_outermost_(try_lock() || wait_unless_held_by_this_thread()) {}

@@ -1,4 +1,7 @@
-// Every version check and every use of a torch internal that C++ code needs.
+// What the storage ops and the wrappers need of torch that differs between its versions, or that is
+// a private or protected member of a tensor or a storage. offload/torch_internals.h does the same
+// for offloading, and all checks of torch's version are in these two files. Other files still use
+// torch's internal headers directly, for example for its Python bindings.
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -101,9 +104,6 @@ inline c10::impl::ForceDispatchKeyGuard honour_math_bits() {
   return c10::impl::ForceDispatchKeyGuard(keys);
 }
 
-// The three below say what is watching this thread's calls. Modes show in the thread's included
-// keys, so one read settles the usual case of no mode at all.
-
 inline bool dispatch_mode_is_set(c10::impl::TorchDispatchModeKey key) {
   return c10::impl::TorchDispatchModeTLS::get_mode(key).has_value();
 }
@@ -112,7 +112,8 @@ inline bool fake_mode_is_active() {
   return dispatch_mode_is_set(c10::impl::TorchDispatchModeKey::FAKE);
 }
 
-// True under make_fx, torch.export and torch.jit.trace.
+// True under make_fx, torch.export and torch.jit.trace. An active mode shows in the thread's
+// included keys, so the usual case of no mode costs only one thread-local read.
 inline bool graph_is_being_recorded() {
   const auto included = c10::impl::tls_local_dispatch_key_set().included_;
   return included.has(c10::DispatchKey::PreDispatch) || included.has(c10::DispatchKey::Tracer) ||

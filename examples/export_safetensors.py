@@ -3,8 +3,8 @@
     python examples/export_safetensors.py OUTPUT_DIR [--model NAME] [--dtype float16]
 
 Each weight is cast as it is needed and freed once its shard is written, so the export takes about
-one shard of extra memory. Freed addresses come back, which is why the writer recognises tied
-weights by StorageContext keys: by address it would take new weights for ones it has written.
+one shard of extra memory. The allocator reuses freed addresses, so a writer that compared addresses
+would mistake new weights for ones that it has written. This one compares StorageContext keys.
 """
 
 import argparse

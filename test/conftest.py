@@ -40,7 +40,7 @@ def only_device_tests(config):
 
 
 def pytest_generate_tests(metafunc):
-    """A test runs on each device if it takes `device`, and not on the CPU if `accelerator`."""
+    """A test that takes `device` runs on every device, and `accelerator` on all but the CPU."""
     accelerators = present_accelerators()
     if "device" in metafunc.fixturenames:
         cpu = [] if only_device_tests(metafunc.config) else ["cpu"]

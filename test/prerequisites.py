@@ -48,7 +48,7 @@ def deferring_missing_imports():
             return real_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:
             importer = Path((globals or {}).get("__file__") or "")
-            # `import a.b` binds `a`, which may well be installed when `a.b` needs what is not.
+            # `import a.b` binds `a`. If `a` itself is installed, a stand-in must not replace it.
             binds_only_missing = fromlist or name.partition(".")[0] in MISSING
             if error.name in MISSING and binds_only_missing and importer.is_relative_to(_TESTS):
                 return _Missing(error.name)
@@ -58,7 +58,10 @@ def deferring_missing_imports():
 
 
 def skip_if_one_was_missing(report):
-    """It reads the failure's text, because the error may have been raised in a subprocess."""
+    """Turns a failure into a skip if a missing package or model caused it.
+
+    It reads the failure's text, because the error may have been raised in a subprocess.
+    """
     if report.failed and (reason := _what_was_missing(report.longreprtext)):
         report.outcome, report.longrepr = "skipped", (report.fspath, None, f"Skipped: {reason}")
     return report

@@ -37,10 +37,3 @@ def python_blocks(page):
     return re.findall(
         r"^```python\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
     )
-
-
-def run_page(page):
-    """Runs a Markdown page's Python blocks in order, and returns their one namespace."""
-    namespace = {"__name__": "page"}
-    exec(compile("\n".join(python_blocks(page)), page, "exec"), namespace)
-    return namespace

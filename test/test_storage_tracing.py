@@ -1,9 +1,11 @@
-"""See Note [Storage ops stay out of graphs]. Warnings are errors, so each break here is quiet."""
+"""The storage ops under compilers and tracers. See Note [Storage ops stay out of graphs].
+
+The suite treats warnings as errors, so these tests also show that no graph break warns.
+"""
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
-from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -40,7 +42,6 @@ def inputs():
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch._dynamo.reset()
-    counters.clear()
 
 
 @on_each_backend

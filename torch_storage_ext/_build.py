@@ -131,7 +131,7 @@ def build(binary: Path) -> None:
 
 def compiler_command() -> list[str]:
     """What CXX names: a program, whose path may have spaces, or a command such as `ccache g++`."""
-    chosen = os.environ.get("CXX", "").strip() or ("cl" if sys.platform == "win32" else "c++")
+    chosen = os.environ.get("CXX", "").strip() or "c++"
     words = [chosen]
     if shutil.which(chosen) is None:
         with contextlib.suppress(ValueError):  # An unmatched quote: report it as not found.
@@ -148,7 +148,7 @@ def compiler_command() -> list[str]:
 
 @contextlib.contextmanager
 def _lock_if_possible(path: str) -> Iterator[None]:
-    """Spares the ranks of one node from all compiling. The lock dies with its holder."""
+    """Lets one process of a node compile while the others wait. If it dies, the lock is freed."""
     from filelock import FileLock
 
     with contextlib.ExitStack() as stack:
@@ -159,7 +159,7 @@ def _lock_if_possible(path: str) -> Iterator[None]:
 
 
 def _remove_abandoned_builds(cache: Path) -> None:
-    """Only its age tells a killed build's directory from one that another node is using."""
+    """Removes what killed builds left. A recent directory may be in use on another node."""
     for scratch in cache.glob("_C-*.building-*"):
         with contextlib.suppress(OSError):  # Its owner, or another node, may remove it first.
             if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
@@ -167,7 +167,10 @@ def _remove_abandoned_builds(cache: Path) -> None:
 
 
 def _publish(built: Path, binary: Path) -> None:
-    """The first to finish wins. On NFS, replacing a binary can crash a node that has loaded it."""
+    """Gives the binary its name, unless another build has done so first.
+
+    An existing binary is kept, because on NFS replacing it can crash a node that has loaded it.
+    """
     try:
         os.link(built, binary)
     except OSError:
@@ -185,10 +188,9 @@ def _user_flags() -> list[str]:
 
 
 def _compile_flags() -> list[str]:
-    # No -std: torch passes the one that its headers need.
-    defaults = ["/O2"] if sys.platform == "win32" else ["-O2", "-g0", "-fvisibility=hidden"]
+    # There is no -std flag, because torch passes the one that its headers need.
     # torch is built with NDEBUG, and without it at::RecordFunction has another layout.
-    return [*defaults, "-DNDEBUG", *_user_flags()]
+    return ["-O2", "-g0", "-fvisibility=hidden", "-DNDEBUG", *_user_flags()]
 
 
 def _compile(compiler: list[str], scratch: Path) -> Path:

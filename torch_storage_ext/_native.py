@@ -1,4 +1,4 @@
-"""Gives the extension's functions the face of Python ones."""
+"""Gives the extension's functions a signature and a docstring, as Python functions have."""
 
 import inspect
 from collections.abc import Callable

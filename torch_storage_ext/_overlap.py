@@ -1,4 +1,4 @@
-"""The geometry of strided memory: which sets of bytes meet. Nothing here knows a tensor."""
+"""Decides which strided sets of bytes overlap. It works on numbers, and never sees a tensor."""
 
 import functools
 import math
@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Overlap of strided layouts is NP-complete. This many candidate solutions take up to seconds.
-# Slices of one shape need a handful, and stepped slices of unlike reshapes rarely over a million.
+# Deciding whether two strided layouts overlap is NP-complete, so NumPy's solver gets a bound, which
+# it reaches within seconds. Two slices of one tensor need a handful of steps. Stepped slices of
+# differently shaped views rarely need over a million.
 MAX_SOLVER_STEPS = 10_000_000
 
 _PERIODS_TO_TRY = 4
-_MAX_WIDE_FOOTPRINTS = 8  # So many can be compared with all the others in linear time.
+_MAX_WIDE_FOOTPRINTS = 8  # Comparing this many with all the others still takes linear time.
 
 
 class Layout(NamedTuple):
@@ -34,9 +35,10 @@ _Axes = tuple[tuple[int, int], ...]
 # A non-empty set of bytes: (start, end, run_bytes, axes, owner, twin).
 #   run_bytes, axes: a run of bytes at `start`, repeated along each (stride in bytes, count).
 #   owner: whose bytes these are, in the caller's numbering.
-#   twin: which copy-on-write twin sees them, or 0. Two twins never meet.
-# The garbage collector ignores plain tuples of numbers. Thousands of objects of any class would
-# set off collections of the whole heap, which take as long as all the work here.
+#   twin: the storage's id if it is copy-on-write, and otherwise 0. Two such storages have the same
+#     address, but never see each other's writes.
+# It is a plain tuple because the garbage collector ignores tuples of numbers. Thousands of
+# instances of a class would trigger full collections, which take as long as all the work here.
 Footprint = tuple[int, int, int, _Axes, int, int]
 _start, _end, _axes, _owner, _twin = map(itemgetter, (0, 1, 3, 4, 5))
 
@@ -49,12 +51,13 @@ def footprint(address: int, layout: Layout, owner: int, twin: int) -> Footprint:
     return start, start + span_bytes, run_bytes, axes, owner, twin
 
 
-# Like layouts share their axes: the collector is slow to see that new nested tuples hold no cycle.
+# The cache lets equal layouts share one tuple of axes. The garbage collector needs several passes
+# before it stops tracking a new nested tuple, so making thousands of them is slow.
 @functools.lru_cache(maxsize=256)
 def _simplify(
     item_bytes: int, sizes: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[int, int, _Axes]:
-    """The bytes spanned, the run, and the fewest axes that repeat it: none for a dense block."""
+    """Returns (span_bytes, run_bytes, axes), with as few axes as possible. Dense data has none."""
     span_bytes = run_bytes = item_bytes
     kept: list[tuple[int, int]] = []
     for stride, count in sorted(zip(strides, sizes, strict=True)):
@@ -85,8 +88,9 @@ def overlap(a: Footprint, b: Footprint) -> bool:
         stride, count = axes[0]
         later_stride, _ = later_axes[0] if later_axes else axes[0]
         if stride == later_stride:
-            # Two tiles of one matrix. The later one's rows lie as its first does, so if any of
-            # them meets a row, the first one does: the row that ends next after its start.
+            # These are two tiles of one matrix. All rows of the later tile cover the same columns,
+            # so it is enough to test its first row. The only candidate in the earlier tile is the
+            # first row that ends after `later_start`.
             row = (later_start - start - run_bytes) // stride + 1
             return row < count and start + row * stride < later_start + later_run_bytes
     # Only the distance matters, and NumPy's arithmetic cannot take addresses of 2**63 and more.
@@ -102,34 +106,38 @@ def overlap(a: Footprint, b: Footprint) -> bool:
 
 
 def links(footprints: list[Footprint]) -> Iterator[tuple[int, int]]:
-    """Pairs of owners whose bytes meet: not all pairs, but enough to connect those that do.
+    """Yields pairs of owners whose bytes overlap: not every pair, but enough to connect each group.
 
-    Footprints can only meet if their shadows do, both on the address line and modulo any period.
-    The first parts the slices of a flat buffer, and the second the columns of a matrix, which all
-    span the same addresses. A few wide footprints, such as a matrix among its tiles, hide the gaps
-    between the others, so they are taken out and compared with all. What still cannot be parted is
-    compared pair by pair.
+    To avoid comparing all pairs, it splits the footprints into clusters that cannot overlap. A
+    footprint's *shadow* is an interval that covers its addresses, taken either as they are or
+    modulo some period. Two footprints can overlap only if their shadows do, so a gap between
+    shadows splits a cluster. Plain addresses separate the slices of a flat buffer. Addresses modulo
+    the row length separate the columns of a matrix, which all span the same range.
+
+    A few wide footprints, such as a matrix among its tiles, can cover all the gaps between the
+    others. They are then taken out and compared with every footprint. A cluster that still cannot
+    be split is compared pair by pair.
     """
     pending = [footprints]
     while pending:
         cluster = pending.pop()
-        tangles = []
+        gapless = []
         for shadows in _projections(cluster):
             if gaps := _find_gaps(shadows):
                 for first, last in pairwise([0, *gaps, len(shadows)]):
                     if last - first > 1:
                         pending.append([region for _, _, region in shadows[first:last]])
                 break
-            tangles.append(shadows)
+            gapless.append(shadows)
         else:
-            wide, others = min(map(_split_off_widest, tangles), key=lambda split: len(split[0]))
+            wide, others = min(map(_split_off_widest, gapless), key=lambda split: len(split[0]))
             if len(wide) <= _MAX_WIDE_FOOTPRINTS < len(others):
                 for a, b in chain(combinations(wide, 2), product(wide, others)):
                     if overlap(a, b):
                         yield _owner(a), _owner(b)
                 pending.append(others)
             else:
-                yield from _sweep(min(tangles, key=_count_crossings))
+                yield from _sweep(min(gapless, key=_count_crossings))
 
 
 _Shadow = tuple[int, int, Footprint]  # The interval [low, high) that covers a footprint's image.
@@ -182,7 +190,10 @@ def _split_off_widest(shadows: list[_Shadow]) -> tuple[list[Footprint], list[Foo
 
 
 def _sweep(shadows: list[_Shadow]) -> Iterator[tuple[int, int]]:
-    """Compares each footprint with the connected sets that its shadow touches, one hit per set."""
+    """Goes through the shadows in order, and keeps the sets of footprints that are connected.
+
+    Each footprint is compared with the members of a set only until one of them overlaps it.
+    """
     open_sets: list[deque[_Shadow]] = []
     for shadow in shadows:
         low, _, region = shadow
@@ -214,7 +225,7 @@ def _turn_to_a_hit(members: deque[_Shadow], low: int, region: Footprint) -> bool
 
 
 def connected_groups(pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
-    """The connected sets of two or more in a graph, each sorted, by their first member."""
+    """The components of a graph that have two or more nodes. Each is sorted, and so is the list."""
     parents: dict[int, int] = {}
 
     def root(node: int) -> int:

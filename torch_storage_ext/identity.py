@@ -36,9 +36,9 @@ def shares_memory(a: Tensor | UntypedStorage, b: Tensor | UntypedStorage) -> boo
     (True, False)
 
     The answer is exact for any strides, offsets and dtypes, and no data is read. Separate storages
-    over the same bytes share; copy-on-write twins do not. A traceable wrapper shares what its
-    inner tensors share. Tensors with no address (meta, fake, freed, or on MPS) share when they
-    overlap in one storage.
+    over the same bytes share memory, but a tensor and its copy-on-write clone do not. A wrapper
+    with `__tensor_flatten__` shares what its inner tensors share. Tensors with no address (meta,
+    fake, freed, or on MPS) share memory when they overlap in one storage.
 
     Raises:
         RuntimeError: The strides interleave so irregularly that the solver gave up, which takes
@@ -61,13 +61,13 @@ def alias_groups(named: Mapping[_Key, object]) -> list[list[_Key]]:
     >>> alias_groups({"embedding": x, "bias": torch.ones(4), "head": x.detach()})
     [['embedding', 'head']]
 
-    Groups and their keys are in the mapping's order. Sharing is followed through: two halves of a
+    Groups and their keys are in the mapping's order. The relation is transitive: two halves of a
     buffer are in one group if the whole buffer is an entry too. Entries that are neither tensors
     nor storages, such as a module's extra state, are in no group.
     """
     if not isinstance(named, Mapping):
         raise TypeError(f"named must be a mapping of tensors, not {type(named).__name__}")
-    # Holding the values matters: a mapping that makes them on demand would reuse their addresses.
+    # Keep the values alive, because a mapping that makes them on demand would reuse addresses.
     keys, values = list(named), list(named.values())
     spaces = defaultdict(list)
     for index, value in enumerate(values):
@@ -114,8 +114,8 @@ def _locate(x: Tensor | UntypedStorage, owner: int = 0) -> Iterator[tuple[Hashab
         region = footprint(address, layout, owner, twin)
         _, end, *_ = region
         if address and end > address + storage_bytes:
-            # The storage was shrunk, or elements are packed several to a byte. What lies past
-            # its end belongs to others.
+            # The storage was shrunk, or several elements are packed into a byte. The memory past
+            # its end belongs to other storages, so the tensor stands for just its own storage.
             region = footprint(address, Layout(storage_bytes), owner, twin)
         yield (part.device if address else identity), region
 

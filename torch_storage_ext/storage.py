@@ -23,7 +23,7 @@ def storage_use_count(x: Tensor | UntypedStorage) -> int:
     >>> storage_use_count(x)
     2
 
-    The storage's Python object is not an owner, so looking never changes the answer.
+    The storage's Python object is not counted, so `untyped_storage()` never changes the answer.
     """
 
 
@@ -46,9 +46,10 @@ def unsafe_set_storage_(tensor: _TensorType, source: Tensor | UntypedStorage) ->
     >>> unsafe_set_storage_(torch.zeros(2), torch.arange(4.0))
     tensor([0., 1.])
 
-    A tensor with data refuses a source that is too small, has no data or is on another device;
-    when its storage changes, its version is bumped. Wrapper and fake tensors take any storage,
-    but a guarded wrapper takes a stand-in for one that it would crash by reading.
+    A tensor with data refuses a source that is too small, has no data or is on another device.
+    When its storage changes, its version is bumped. Wrapper and fake tensors take any storage. The
+    exception is a wrapper from `make_wrapper_subclass` or `WrapperTensor`: if reading the source
+    could crash it, it gets a stand-in storage that raises when it is read.
 
     What remains unsafe: the bytes are reinterpreted in `tensor`'s dtype, its views stay with the
     old storage, and autograd does not learn that `tensor` and `source` now alias.

@@ -13,7 +13,8 @@
 namespace tse::python {
 namespace {
 
-// See Note [Storage ops stay out of graphs]. Dynamo never gets here; tracers that run Python do.
+// See Note [Storage ops stay out of graphs]. Dynamo breaks the graph before it would call these
+// functions, but make_fx, non-strict export and jit.trace do call them.
 void check_not_recording(const char* op) {
   if (C10_UNLIKELY(compat::graph_is_being_recorded())) {
     refuse_to_trace(op);
@@ -50,7 +51,8 @@ PyObject* py_data_ptr(PyObject* const* args) {
   return PyLong_FromUnsignedLongLong(address_of(args[0], "x", access));
 }
 
-// For torch_storage_ext/identity.py, which only compares what it gets and so may be traced.
+// Returns (id, address, bytes, is copy-on-write) for torch_storage_ext/identity.py. That module
+// only compares these numbers and puts none into a graph, so this may be called while tracing.
 PyObject* py_describe_storage(PyObject* const* args) {
   const StorageLock lock;
   const c10::Storage storage = to_storage(args[0], "x");
@@ -107,10 +109,9 @@ PyObject* py_pointer_table(PyObject* const* args) {
       Py_TYPE(args[0])->tp_name);
   const c10::ScalarType dtype = table_dtype(args[1]);
   THPObjectPtr tuple(checked(PySequence_Tuple(args[0])));
-  const c10::ArrayRef<PyObject*> entries(
-      PySequence_Fast_ITEMS(tuple.get()), PyTuple_GET_SIZE(tuple.get()));
+  const auto entries = items_of(tuple.get());
 
-  // Not through the dispatcher, where a mode could answer with a tensor that has no memory.
+  // This bypasses the dispatcher, where a mode could answer with a tensor that has no memory.
   at::Tensor table = at::detail::empty_cpu({static_cast<int64_t>(entries.size())}, dtype);
   auto* slot = static_cast<uint64_t*>(table.mutable_data_ptr());
   for (PyObject* entry : entries) {
@@ -121,7 +122,7 @@ PyObject* py_pointer_table(PyObject* const* args) {
   if (device.is_cpu()) {
     return on_host.release();
   }
-  // Through Python, which initialises the device if this is its first use.
+  // The copy goes through Python, which initialises the device if this is its first use.
   return PyObject_CallMethod(on_host.get(), "to", "N", THPDevice_New(device));
 }
 

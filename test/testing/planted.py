@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 class Boxed(torch.Tensor):
-    """By the book, so it shares the faults of torch's `return_and_correct_aliasing`."""
+    """Follows torch's recipe, so it has the faults of torch's `return_and_correct_aliasing`."""
 
     @staticmethod
     def __new__(cls, inner):

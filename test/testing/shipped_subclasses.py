@@ -1,6 +1,6 @@
 """How to wrap a tensor in each subclass that torch and torchao ship.
 
-Run as a script, this prints the table in docs/testing.md, and each full report to stderr.
+Run as a script, this prints the table in docs/checker.md, and each full report to stderr.
 """
 
 import argparse

@@ -36,7 +36,7 @@ PLANTED = {
 
 
 def faults(report, op=None):
-    """Less the fault that every user of torch's `return_and_correct_aliasing` has."""
+    """The findings outside `out_empty`, where torch's `return_and_correct_aliasing` is at fault."""
     return {
         (f.op, f.variant, f.kind, f.cause)
         for f in report.findings

@@ -243,4 +243,4 @@ def test_kit_loads_only_on_request_and_names_its_extra():
         """
     )
     assert "needs expecttest" in process.stderr
-    assert "pip install cloudpickle expecttest tqdm" in process.stderr
+    assert "pip install expecttest" in process.stderr

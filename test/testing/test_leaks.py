@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensorMode
 
+from support import run_code
 from testing.planted import Boxed, Int4
 from torch_storage_ext.testing import LeakGuard, assert_no_storage_leak
 
@@ -66,9 +66,16 @@ def test_nested_guards_both_see_into_a_subclass_in_backward():
     assert "4096 bytes" in leak_report(work)
 
 
-def test_fake_tensors_work_inside_the_block():
-    with FakeTensorMode(), assert_no_storage_leak():
-        assert torch.ones(2, 3).t().sin().shape == (3, 2)
+def test_fake_tensors_work_inside_the_first_block_of_a_process():
+    # The first guard of a process runs a probe, which the other tests' guards would have done.
+    run_code("""
+        import torch
+        from torch._subclasses import FakeTensorMode
+        from torch_storage_ext.testing import assert_no_storage_leak
+
+        with FakeTensorMode(), assert_no_storage_leak():
+            assert torch.ones(2, 3).t().sin().shape == (3, 2)
+    """)
 
 
 def test_temporaries_and_uses_of_older_storages_are_no_leak(device):
@@ -207,9 +214,8 @@ def test_early_leak_is_remembered_through_many_temporaries():
             torch.ones(1)
         return early
 
-    assert "1 storage of 8 bytes outlived the block:\n  8 bytes from aten.zeros" in leak_report(
-        work
-    )
+    report = leak_report(work)
+    assert "1 storage of 8 bytes outlived the block:\n  8 bytes from aten.zeros" in report
 
 
 def test_blocks_nest():

@@ -1,12 +1,22 @@
-"""Checks of aliasing and storage lifetime, for other projects' test suites."""
+"""Checks of aliasing and storage lifetime, for other projects' test suites.
+
+The private modules behind `check_subclass` use these words:
+
+- A *sweep* is one run of the checker, and its *subject* is the class under test.
+- A *sample* is one set of arguments from torch's OpInfo database. A *call* is a sample in one
+  *variant*, such as in-place or with `out=`.
+- The *twins* of a call are its arguments as plain tensors and as instances of the class.
+- A *reading* is a plain tensor that may hold the values of an instance.
+- A *difference* is a fault in one call. The first of each kind in an op's variant is a *finding*.
+"""
 
 from importlib.util import find_spec
 
-_NEEDED = ("cloudpickle", "expecttest", "tqdm")  # torch's OpInfo database imports expecttest.
-if _missing := [name for name in _NEEDED if not find_spec(name)]:
+# torch's OpInfo database imports expecttest.
+if _missing := [name for name in ("cloudpickle", "expecttest", "tqdm") if not find_spec(name)]:
     raise ModuleNotFoundError(
-        f"torch_storage_ext.testing needs {', '.join(_missing)}. Install the packages of the "
-        f"'testing' extra: pip install {' '.join(_NEEDED)}",
+        f"torch_storage_ext.testing needs {', '.join(_missing)}. Install what is missing of the "
+        f"'testing' extra: pip install {' '.join(_missing)}",
         name=_missing[0],
     )
 

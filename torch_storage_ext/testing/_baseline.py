@@ -16,7 +16,7 @@ _HEADER = [
     "",
 ]
 
-# These take the place of a kind in the lines that record what works. The better one is the later.
+# From worst to best. A line that records what works has one of the last two in place of a kind.
 _SUPPORT_LEVELS = ("unsupported", "partly-supported", "supported")
 
 
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 def support(report: Report) -> dict[tuple[str, str], str]:
-    """How much works, of each op and variant that was tried."""
+    """The support level of each op and variant that was tried."""
     none, some, every = _SUPPORT_LEVELS
     return {
         key: none if not count else some if key in report.declined else every
@@ -86,7 +86,7 @@ class Baseline:
     @classmethod
     def read(cls, path: Path) -> "Baseline":
         """Raises ValueError with the number of every bad line."""
-        # Files that were joined have byte-order marks in the middle.
+        # A file that was concatenated from others can have byte-order marks in the middle.
         text = _decode(path.read_bytes()).replace("\ufeff", "")
         baseline = cls(header=[], newline="\r\n" if "\r\n" in text else "\n")
         pending: list[str] = []
@@ -130,7 +130,7 @@ class Baseline:
         )
 
     def no_longer_supported(self, report: Report) -> list[Entry]:
-        """The entries that promise more than works now."""
+        """The entries whose op and variant now have a lower support level than was recorded."""
         levels, rank = support(report), _SUPPORT_LEVELS.index
         return sorted(
             entry

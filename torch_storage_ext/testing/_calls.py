@@ -12,8 +12,8 @@ from torch_storage_ext._torch import opinfo
 
 VARIANTS = ("functional", "method", "inplace", "out", "out_empty", "weight")
 
-# Where the weight is among the arguments of the ops that layers are made of. A quantized class
-# has its kernels for a weight that meets plain activations, which no other variant would reach.
+# The position of the weight among the arguments of the ops that layers use. A quantized class has
+# special kernels for a quantized weight with plain activations, which only this variant reaches.
 _WEIGHT_POSITIONS = {
     "addmm": 2,
     "bmm": 1,
@@ -65,7 +65,7 @@ def copy_with_layout(tensor: Tensor) -> Tensor:
 
 
 def map_once(function: Callable[[Tensor], Tensor], arguments: Arguments) -> Arguments:
-    """Maps the tensors so that one which is passed twice is still one tensor."""
+    """Applies `function` once to each tensor, so that a tensor passed twice stays one tensor."""
     distinct = {id(tensor): tensor for tensor in tensors_in(arguments)}
     mapped = {key: function(tensor) for key, tensor in distinct.items()}
     result: Arguments = opinfo.map_tensors(lambda tensor: mapped[id(tensor)], arguments)
@@ -112,7 +112,7 @@ class Call:
             result = cls(info, "functional", sample).run(copies(sample))
         except Exception:
             return None
-        # The buffers hold an unlikely value, so that an `out` that is never written shows.
+        # The buffers hold an unlikely value, so that we notice an `out` that is never written.
         buffers = [
             torch.full(t.shape if variant == "out" else (0,), 7, dtype=t.dtype, device=t.device)
             for t in tensors_in(result)
@@ -139,7 +139,7 @@ class Call:
         return function(*args, **kwargs)
 
     def repeats_functional(self, arguments: Arguments) -> bool:
-        """Whether this is a method call that the class cannot tell from the function's."""
+        """Whether this method call reaches the class exactly as the functional variant does."""
         if self.variant != "method":
             return False
         tensor, method = arguments[0][0], self.info.method_variant
@@ -181,6 +181,8 @@ def _compile(function: Any, *, as_method: bool) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class _Sketch:
+    """Prints as a tensor's dtype and shape, such as `float32[2, 3]`."""
+
     tensor: Tensor
 
     def __repr__(self) -> str:

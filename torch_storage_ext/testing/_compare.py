@@ -39,7 +39,7 @@ def _identity(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
 
 
 def _data_shared(a: Tensor, b: Tensor) -> bool | None:
-    """Whether `b` keeps its elements in `a`'s memory. None where its parts do not tell."""
+    """Whether `b` keeps its elements in `a`'s memory. None if its inner tensors do not show it."""
     theirs = {storage_of(holder) for holder in holders(a)} - {None}
     elements = payload(b)
     shared = {storage_of(holder) in theirs for holder in elements or holders(b)}
@@ -55,7 +55,7 @@ def _alias(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
         if None in (expected[a], expected[b], actual[a], actual[b]):
             continue
         should, does = expected[a] == expected[b], actual[a] == actual[b]
-        # Between two results only the storage is compared, since a split has hundreds of pairs.
+        # For two results we skip the inner data, because a split returns hundreds of pairs.
         is_input = a in plain.storages_before
         data = _data_shared(wrapped.tensors[a], wrapped.tensors[b]) if is_input else None
         if should and data is False:
@@ -94,7 +94,7 @@ def _metadata(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
 def _version(plain: Observation, wrapped: Observation) -> Iterator[Difference]:
     for name, expected in plain.version_bumps.items():
         actual = wrapped.version_bumps[name]
-        # Some of torch's kernels bump twice. One bump tells autograd just as much, so it will do.
+        # Some of torch's kernels bump twice. Autograd needs only one bump, so fewer are accepted.
         if actual > expected or (expected and not actual):
             cause = "a version is bumped too often" if actual else "a write bumps no version"
             yield Difference("version", cause, f"{name}'s version rose by {actual}, not {expected}")
@@ -117,8 +117,8 @@ def _value(
         actual = wrapped.tensors.get(name)
         if actual is None or actual.shape != expected.shape:
             continue  # This is reported as a metadata finding.
-        # The plain call had the decoded arguments, so only a result that is encoded again has an
-        # excuse to differ.
+        # The plain call was given the decoded arguments, so rounding can explain a difference only
+        # in a result that the class has encoded again.
         own_slack = NEVER_ROUNDED if type(actual) is Tensor else slack
         if not subject.holds(actual, expected, rounding, own_slack):
             yield Difference("value", "wrong values", subject.describe(name, actual, expected))
@@ -146,14 +146,13 @@ def _first_of_each_kind(searches: list[Iterator[Difference]]) -> dict[str, Diffe
 def observe_plain(call: Call, twins: Twins) -> Observation:
     try:
         return observe(call, copies(twins.plain))
-    except (
-        Exception
-    ) as error:  # Rounding can leave the op's domain, as by making a matrix singular.
+    except Exception as error:
+        # The class's rounding can make an argument invalid, for example a matrix singular.
         raise NothingToCompare from error
 
 
 def compare(call: Call, subject: Subject) -> Outcome:
-    """The check that every sweep makes."""
+    """The ordinary comparison of a call on wrapped and plain tensors, which every sweep makes."""
     twins = subject.twins(call)
     plain = observe_plain(call, twins)
     try:
@@ -167,8 +166,8 @@ def compare(call: Call, subject: Subject) -> Outcome:
     if not found:
         return outcome
 
-    # Some of torch's composite ops run other code for any subclass. A difference that plain tensors
-    # show on that path too is not the class's doing.
+    # Some of torch's composite ops take another path for every subclass. A dispatch mode sends
+    # plain tensors down that path too. A difference that they show there is not the class's fault.
     arguments = copies(twins.plain)
     try:
         with opinfo.PassThrough() as mode:
@@ -180,11 +179,11 @@ def compare(call: Call, subject: Subject) -> Outcome:
     slack = ROUNDED_REPEATEDLY if mode.computing_ops > 1 else ROUNDED_ONCE
     remaining = _first_of_each_kind(differences(call, subject, twins, detour, wrapped, slack))
     if "value" in found and any(_value(plain, detour, subject, Rounding(), NEVER_ROUNDED)):
-        # torch disagrees with itself about what is written, so there is no right answer.
+        # torch's two paths give different values, so there is no right answer to compare with.
         remaining.pop("value", None)
         remaining.pop("version", None)
     elif "value" not in remaining:
-        found.pop("value", None)  # It was the rounding of the op's intermediate results.
+        found.pop("value", None)  # The rounding of the op's intermediate results explains it.
     for kind, difference in found.items():
         if kind in remaining:
             outcome.differences.append(remaining[kind])

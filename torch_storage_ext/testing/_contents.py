@@ -14,7 +14,7 @@ from torch_storage_ext.testing._calls import tensors_in
 
 Convert = Callable[[Tensor], Tensor]
 
-# What DTensor, torchao and WrapperTensor call their way back to a plain tensor.
+# The methods by which DTensor, torchao's classes and WrapperTensor give a plain tensor.
 _UNWRAPPING_METHODS = ("full_tensor", "get_original_weight", "dequantize", "decode")
 
 
@@ -87,8 +87,8 @@ def _copied_out(tensor: Tensor) -> Tensor:
 def guess_values(tensor: Tensor, unwrap: Convert | None) -> Iterator[Tensor]:
     """Plain tensors that may hold `tensor`'s values, the likeliest first.
 
-    The guesses are made on demand, so that the ones that run the class's own code, with whatever
-    faults it has, are seldom reached.
+    The later guesses run the class's own code, which may be faulty, so each guess is made only
+    when the caller asks for it.
     """
     methods = [
         partial(method, tensor)

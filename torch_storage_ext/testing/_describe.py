@@ -1,4 +1,4 @@
-"""`describe_aliasing`."""
+"""Describes tensors' storages and shared memory as text, for snapshot tests."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -40,7 +40,7 @@ def _variables(call: Call, arguments: Arguments) -> dict[str, Tensor]:
         name: tensor
         for name, template, tensor in named
         if _is_differentiable(template) and id(template) not in frozen
-        # Ops take what they cannot differentiate, such as a loss's class weights, by keyword.
+        # A keyword argument, such as a loss's class weights, is usually not differentiable.
         if name.startswith("args")
     }
 
@@ -105,7 +105,7 @@ def _defined(derivatives: _Derivatives) -> dict[str, Tensor]:
 
 
 def _expected(mode: _Mode, call: Call, arguments: Arguments) -> dict[str, Tensor]:
-    """Plain torch's derivatives. There are none where torch does not give one right answer."""
+    """Plain torch's derivatives, leaving out those for which there is no single right answer."""
     direct, detour = copies(arguments), copies(arguments)
     try:
         expected = _defined(mode(call, direct, _unchanged))

@@ -1,8 +1,8 @@
 """Runs a generator in a child process, where it can crash or hang without harm.
 
-The child is forked where possible, because only a fork inherits any lambda, local class or
-registered op. Threads do not survive a fork, so the child gives up OpenMP's pool. An accelerator
-does not survive one either, so a child that needs it starts a fresh interpreter.
+The child is forked where possible, because only a forked process inherits the user's lambdas, local
+classes and registered ops. Threads do not survive a fork, so the child computes on one thread. An
+accelerator does not survive a fork either, so a child that needs one starts a fresh interpreter.
 """
 
 import contextlib
@@ -96,7 +96,7 @@ def in_child(
 
     Args:
         timeout_s: The longest wait for one message.
-        leader: Whether the child's own children are to end with it.
+        leader: Whether the child leads a process group, so that its children are killed with it.
         fresh: Whether the child is a fresh interpreter, to which `produce` is sent as a pickle.
             Its first message may take any time.
     """

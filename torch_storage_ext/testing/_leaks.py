@@ -1,4 +1,4 @@
-"""`assert_no_storage_leak`."""
+"""Watches the ops in a block of code, and reports the storages that outlive the block."""
 
 import contextlib
 import functools
@@ -61,7 +61,7 @@ def _storages(objects: Iterable[object]) -> dict[int, UntypedStorage]:
             if isinstance(obj, UntypedStorage):
                 found[storage_id(obj)] = obj
             elif isinstance(obj, Tensor):
-                with contextlib.suppress(RuntimeError):  # An opaque layout has no storage to show.
+                with contextlib.suppress(RuntimeError):  # An MKL-DNN tensor has no storage.
                     for holder in holders(obj):
                         found[storage_id(holder)] = holder.untyped_storage()
     return found
@@ -84,8 +84,11 @@ def _owners_of_a_bare_storage(inference_mode: bool) -> int:
 
 
 def _adopts_its_argument(op: Any, args: Any) -> bool:
-    """Whether new memory from outside the dispatcher enters it here. `torch.tensor` and
-    `from_numpy` end in `lift_fresh`; loading and deep copying end in `set_`."""
+    """Whether the op's argument is a new storage that was allocated outside the dispatcher.
+
+    `torch.tensor` and `from_numpy` pass such a storage to `lift_fresh`. Loading and deep copying
+    pass one to `set_`.
+    """
     if op is torch.ops.aten.set_.source_Storage_storage_offset:
         bare = _owners_of_a_bare_storage(torch.is_inference_mode_enabled())
         return storage_use_count(args[1]) <= bare
@@ -146,7 +149,8 @@ class LeakGuard:
                 )
             if isinstance(survivor, Tensor):
                 self._allowed_ids.update(_storages([survivor]))
-            # Holding a result would keep it and its graph alive: the very leak that we look for.
+            # A reference to an op's result would keep its graph alive, and so cause a leak. Only
+            # a parameter is kept, because its gradient is looked up at the end.
             if not isinstance(survivor, Tensor) or (survivor.is_leaf and survivor.requires_grad):
                 self._allowed_holders.append(survivor)
 
@@ -206,7 +210,7 @@ class LeakGuard:
 
 
 def _describe(survivors: list[tuple[_Made, int]]) -> str:
-    gc.collect()  # Only to tell which of them a cycle was holding.
+    gc.collect()  # A survivor that dies now was held only by a reference cycle.
     sizes: dict[tuple[_Origin, bool], list[int]] = defaultdict(list)
     for made, size_bytes in survivors:
         sizes[made.origin, made.storage.expired()].append(size_bytes)

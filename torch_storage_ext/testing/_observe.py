@@ -42,7 +42,7 @@ def observe(call: Call, arguments: Arguments, *, compiled: bool = False) -> Obse
 
 
 def metadata(tensor: Tensor) -> dict[str, Any]:
-    """What a tensor says about itself, less the strides and offsets that address nothing."""
+    """A tensor's metadata, without the strides and offset that affect no element's position."""
     fields: dict[str, Any] = {
         "shape": tuple(tensor.shape),
         "dtype": tensor.dtype,

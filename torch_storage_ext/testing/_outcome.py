@@ -15,7 +15,10 @@ _SAYS_UNSUPPORTED = re.compile(r"support|implemented", re.IGNORECASE)
 
 
 class Control(WrapperTensor):
-    """A sound wrapper. Where torch reaches for its data, it raises, and a bare one would crash."""
+    """A wrapper that is known to be correct, and so shows what torch does to every wrapper.
+
+    It is a WrapperTensor because that raises where torch reads its data. A bare one would crash.
+    """
 
 
 class Difference(NamedTuple):
@@ -27,7 +30,7 @@ class Difference(NamedTuple):
 
 @dataclass
 class Outcome:
-    """A check may have several parts, so a call can be both compared and refused."""
+    """The result of one check of one call. It is both compared and refused if its parts differ."""
 
     compared: bool = True
     differences: list[Difference] = field(default_factory=list)
@@ -86,7 +89,7 @@ def is_refusal(error: BaseException) -> bool:
     return isinstance(error, NotImplementedError) or bool(_SAYS_UNSUPPORTED.search(str(error)))
 
 
-def _left_a_handler(error: BaseException) -> bool:
+def _passed_through_dispatch(error: BaseException) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code.co_name == "__torch_dispatch__" for frame, _ in frames)
 
@@ -102,7 +105,7 @@ def judge(
         control: Takes the same step with a `Control`. torch refuses a few calls to every wrapper
             before it dispatches them, and no class can mend that.
     """
-    if is_refusal(error) or (control and not _left_a_handler(error) and raises(control)):
+    if is_refusal(error) or (control and not _passed_through_dispatch(error) and raises(control)):
         return Outcome(compared=False, refusal=brief(error))
     cause, detail = f"{step} raises {type(error).__name__}", f"{step} raised {brief(error)}"
     return Outcome(differences=[Difference(kind, cause, detail, trace_of(error))])

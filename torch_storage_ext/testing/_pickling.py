@@ -42,14 +42,14 @@ def is_importable(module: ModuleType) -> bool:
         search_path = list(spec.submodule_search_locations or ())
     if spec is not None:
         return spec.origin is not None and os.path.samefile(spec.origin, file)
-    # An editable install, which a finder of its own serves.
+    # An editable install is not on `sys.path`. It has a finder of its own.
     top = module.__name__.partition(".")[0]
     finders = [f for f in sys.meta_path if "editable" in repr(f).lower()]
     return any(finder.find_spec(top, None) for finder in finders)
 
 
 class _Missing:
-    """Stands for an object that cannot be pickled. The call at fault seldom needs it."""
+    """Stands for an object that cannot be pickled. The failing call seldom needs it."""
 
     def __init__(self, type_name: str) -> None:
         self._type_name = type_name
@@ -80,7 +80,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(obj: object) -> bytes:
-    """This registers modules with cloudpickle for good, so call it only in a child process."""
+    """Call this only in a child process, because it changes cloudpickle's global registry."""
     buffer = io.BytesIO()
     _Pickler(buffer).dump(obj)
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Writes the script that repeats a finding in a fresh interpreter, and serves that script.
+"""Writes the script that repeats a finding in a fresh interpreter, and holds the code it calls.
 
 Users keep these scripts, so the names that they use must stay: `replay`, `unpickle`, and
 `_Missing`, which the pickles of the first release look for here.
@@ -46,7 +46,7 @@ def _binding(name: str, function: Convert | None) -> str:
 
 
 class ReproWriter:
-    """Use it only in a child process, as for `_pickling.dumps`."""
+    """Writes repro scripts. It calls `_pickling.dumps`, so use it only in a child process."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

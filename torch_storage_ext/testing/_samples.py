@@ -21,8 +21,8 @@ _SHAPES_TO_TRY = [
     if length**rank <= 2**20
 ]
 
-# Resizing scrambles integer arguments. These ops check theirs. Others, which take pivots, offsets
-# or lengths on trust, would write out of bounds.
+# Resizing scrambles integer arguments. That is safe for these ops, which check their indices. An op
+# that trusts its pivots, offsets or lengths would write out of bounds, so it is not resized.
 _CHECK_THEIR_INDICES = {
     "gather",
     "index_add",
@@ -93,10 +93,10 @@ def find_shape(takes: Callable[[Tensor], bool], dtype: torch.dtype, device: str)
 
 
 def _resized(arguments: Arguments, shape: Shape) -> Arguments:
-    """Gives `shape` to the first tensor and to its peers. Lesser ones, such as a bias, follow.
+    """Resizes the arguments to `shape`. A tensor of lower rank, such as a bias, keeps its rank.
 
-    The elements are drawn from the tensor's own, so they stay within the op's domain. The result
-    need not be a valid call: one that plain tensors refuse is dropped later.
+    The new elements are drawn from the old ones, so they stay within the op's domain. The result
+    need not be a valid call, because a call that plain tensors refuse is dropped later.
     """
     least_rank = min([len(shape), *(tensor.dim() for tensor in tensors_in(arguments)[:1])])
     generator = torch.Generator().manual_seed(0)

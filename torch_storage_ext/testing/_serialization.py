@@ -85,13 +85,13 @@ def _faults(
     original: Observation,
     arguments: Arguments,
 ) -> Iterator[tuple[str, str]]:
-    # An op's results include views and outputs of overrides, which `wrap` never makes.
+    # The results are copied too, because they include views, which `wrap` never makes.
     for name, tensor in original.tensors.items():
         duplicate = round_trip(tensor)
         yield from _changes(f"the copy of {name}", duplicate, tensor, subject)
         if _shares_data(duplicate, tensor):
             yield "shares the data", f"the copy of {name} has the memory of the original"
-    # Only running the op shows the loss of an attribute that nothing but its kernel reads.
+    # A copy may have lost an attribute that only a kernel reads, so the op is run on copies too.
     if not _depends_on_layout(call):
         for name, tensor in observe(call, map_once(round_trip, arguments)).tensors.items():
             expected = original.tensors.get(name, tensor)
@@ -101,7 +101,7 @@ def _faults(
 def _works_for_plain_tensors(
     round_trip: Callable[[Any], Any], call: Call, subject: Subject, twins: Twins
 ) -> bool:
-    """torch cannot pickle some dtypes, for one, and cannot resize a storage that it has loaded."""
+    """It may not: torch cannot pickle some dtypes, or resize a storage that it has loaded."""
     try:
         plain = observe_plain(call, twins)
         return not any(_faults(round_trip, call, subject, plain, copies(twins.plain)))
@@ -110,7 +110,10 @@ def _works_for_plain_tensors(
 
 
 def _depends_on_layout(call: Call) -> bool:
-    """torch's own deepcopy of a wrapper is a clone, which keeps neither gaps nor an offset."""
+    """Whether the call may give another result on correct copies of its arguments.
+
+    torch deep-copies a wrapper by cloning it, which keeps neither its strides nor its offset.
+    """
     return call.info.name.startswith("as_strided") or any(
         tensor.layout == torch.strided and (tensor.storage_offset() or not tensor.is_contiguous())
         for tensor in call.to_wrap()

@@ -32,7 +32,7 @@ class NothingToCompare(Exception):
 
 
 class NotWrapped(NothingToCompare):
-    """`wrap` took none of the call's tensors. Its error is the cause of this one."""
+    """`wrap` took none of the call's tensors. The error that it raised is the `__cause__`."""
 
 
 class _Held(NamedTuple):
@@ -60,13 +60,13 @@ class Rounding:
 
 @dataclass
 class Twins:
-    """A call's arguments twice over, equal in values and layout.
+    """A call's arguments as plain tensors and as wrapped ones, equal in values and layout.
 
     Attributes:
         plain: Templates, which must be copied before a call.
-        wrapped: Good for one call.
+        wrapped: The instances. A call may change them, so they serve for only one.
         readable: Whether the wrapped tensors were seen to hold the plain ones' values.
-        misreading: What was seen instead, unless the class has an excuse.
+        misreading: What they held instead. It stays None for a tensor with a NaN or an infinity.
     """
 
     plain: Arguments
@@ -226,7 +226,7 @@ class Subject:
 
 
 def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
-    """A tensor with the layout of the one and the values of the other."""
+    """A copy of `tensor`, with its strides and offset, that holds `values`."""
     copy = copy_with_layout(tensor)
     # An expanded dimension has one element in memory, which may be written only once.
     once = tuple(slice(None) if stride else slice(1) for stride in copy.stride())

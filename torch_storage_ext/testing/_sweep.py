@@ -68,7 +68,8 @@ class _Tally:
 
     def add_wrap_error(self, job: Job, error: str) -> None:
         self._wrap_error = self._wrap_error or error
-        # Without an instance there is no telling whether the other jobs would have made a call.
+        # Record the variant as unsupported. Method calls and optional checks are left out, because
+        # without an instance we cannot know whether they would have applied to the class.
         if job.check is None and job.variant != "method":
             self._report.calls.setdefault((job.op, job.variant), 0)
 
@@ -263,14 +264,15 @@ def check_subclass(
     >>> [(finding.op, finding.variant, finding.kind) for finding in report.findings]
     [('sin', 'out_empty', 'metadata')]
 
-    Each OpInfo sample runs on plain and on wrapped tensors: as it is, in place, with an `out=` of
-    the right size and an empty one, as a method if the class intercepts those, and with only the
-    weight wrapped if the op has one. The calls run in child processes.
+    Each sample of torch's OpInfo database runs on plain and on wrapped tensors, in every variant
+    that its op has: as a function, as a method, in place, with an `out=` of the right size, with an
+    empty `out=`, and with only the weight wrapped. The calls run in child processes.
 
     Args:
-        wrap: Makes an instance from a plain tensor, which is its to keep. A tensor for which it
-            raises is passed plain.
-        unwrap: Gives an instance's values as a plain tensor. By default they are looked for.
+        wrap: Makes an instance from a plain tensor, which it may keep. If it raises for a tensor,
+            that tensor is passed to the op unwrapped.
+        unwrap: Gives an instance's values as a plain tensor. By default the checker tries the
+            inner tensors, the usual decoding methods and `copy_`.
         ops: OpInfo names. The default is all of them.
         dtype: The dtype of the samples.
         samples_per_op: How many of each op's samples to take, evenly spaced.

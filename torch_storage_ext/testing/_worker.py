@@ -1,6 +1,7 @@
-"""The process that makes a sweep's calls. It announces each one first, in case it dies in it."""
+"""The process that makes a sweep's calls. It announces each call first, in case that kills it."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Settings:
 
 
 class Job(NamedTuple):
-    """One check of one variant of one op. When a sample crashes, the job's others are given up."""
+    """One check of one variant of one op. After a crash, its remaining samples are skipped."""
 
     op: str
     full_name: str
@@ -57,7 +58,7 @@ class Job(NamedTuple):
 
 
 class Working(NamedTuple):
-    """The worker is running torch's code alone, for the job with this index."""
+    """The worker is on the job with this index, and a crash now is not the class's fault."""
 
     job: int
 
@@ -70,7 +71,17 @@ class Calling(NamedTuple):
 
 
 class WrapRefused(NamedTuple):
+    """`wrap` took none of the tensors of the call that was announced last."""
+
     error: str
+
+
+class _Attempt(enum.Enum):
+    """What became of one sample."""
+
+    REFUSED_BY_TORCH = enum.auto()
+    REFUSED_BY_WRAP = enum.auto()
+    WRAPPED = enum.auto()
 
 
 def jobs_of(info: Any, checks: tuple[str, ...]) -> list[Job]:
@@ -114,13 +125,15 @@ class _Worker:
         samples, limit = self._samples_of(job), self._settings.samples_per_op
         missing = 0
         for number in _samples.spread(len(samples), limit):
-            missing += (yield from self._attempt(index, job, Sample(number))) is False
+            attempt = yield from self._attempt(index, job, Sample(number))
+            missing += attempt is _Attempt.REFUSED_BY_WRAP
         if missing:
-            yield Calling(Sample(0), "wrap")
+            yield Calling(Sample(0), "wrap")  # The search for a shape calls it, and so may crash.
             shape = self._shape
             yield Working(index)
             for sample in _samples.substitutes(job.op, samples, limit, shape):
-                missing -= (yield from self._attempt(index, job, sample)) is True
+                attempt = yield from self._attempt(index, job, sample)
+                missing -= attempt is _Attempt.WRAPPED
                 if not missing:
                     break
 
@@ -138,15 +151,12 @@ class _Worker:
             self._loaded = job.full_name, samples
         return self._loaded[1]
 
-    def _attempt(
-        self, index: int, job: Job, sample: Sample
-    ) -> Generator[object, None, bool | None]:
-        """Returns whether `wrap` took the sample, or None if torch did not."""
+    def _attempt(self, index: int, job: Job, sample: Sample) -> Generator[object, None, _Attempt]:
         arguments = sample.arguments(self._samples_of(job))
         call = _accepted_call(self._infos[job.full_name], job.variant, arguments)
         self._synchronize()
         if call is None:
-            return None
+            return _Attempt.REFUSED_BY_TORCH
         yield Calling(sample, str(call))
         message: Outcome | WrapRefused
         try:
@@ -158,10 +168,10 @@ class _Worker:
         self._synchronize()
         yield message
         yield Working(index)
-        return isinstance(message, Outcome)
+        return _Attempt.WRAPPED if isinstance(message, Outcome) else _Attempt.REFUSED_BY_WRAP
 
     def _synchronize(self) -> None:
-        """After some faults of a kernel, an accelerator fails every later call of the process."""
+        """Ends this worker after a device error, which can make all its later calls fail."""
         if self._settings.device != "cpu":
             try:
                 torch.accelerator.synchronize(self._settings.device)
