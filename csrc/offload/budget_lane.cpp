@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "arena.h"
+#include "python_calls.h"
 #include "recompute/recorder.h"
 #include "tiers/copy_stream.h"
 
@@ -10,7 +11,8 @@ namespace tse::offload {
 namespace {
 
 constexpr int kNeverDropped = INT_MAX;
-// A source that is still shared after this many newer records is taken to be the user's.
+// A record waits for others to let go of its sources. If this many newer records come first, the
+// user is taken to be holding one for good.
 constexpr int64_t kPatienceRecords = 64;
 
 // Prices within a fifth of each other count as one, so that the oldest of such records goes first.
@@ -72,12 +74,14 @@ void BudgetLane::on_step_ended() {
   }
   last_growth_ = growth_;
   const Usage& usage = meter_.usage;
+  const auto& facts = ledger->journal->last_step;
   planner_.attr(interned("end_step"))(
       "lean"_a = plan_.lean,
       "base_bytes"_a = usage.base_bytes,
       "saved_bytes"_a = usage.saved_bytes,
       "peak_bytes"_a = usage.peak_bytes,
       "certain_peak_bytes"_a = usage.certain_peak_bytes,
+      "state_bytes"_a = facts ? facts->state_bytes : usage.base_bytes,
       "peak_phase"_a = size_t(usage.peak_phase),
       "plain_peak_bytes"_a = usage.plain_peak_bytes,
       "plain_level_bytes"_a = usage.plain_level_bytes,
@@ -128,7 +132,7 @@ void BudgetLane::note_op(OpCall& call) {
         call,
         {small_bytes_, plan_.record_weights && beats_the_link, seconds, block_settings_, *stream_});
   }
-  checkpoint(Phase::kForward);
+  decide(Phase::kForward);
   costs_.start();
 }
 
@@ -330,7 +334,7 @@ void BudgetLane::offload_early() {
         return;
       }
     } else if (link_seconds_ > compute_seconds_ + longest_op_seconds_) {
-      return;  // The link has work until the next checkpoint.
+      return;  // The link has work until the next decision point.
     }
     offload(*record);
   }

@@ -9,15 +9,18 @@ namespace tse::offload {
 
 // Note [Holding the limit]
 // ~~~~~~~~~~~~~~~~~~~~~~~~
-// The plan is about time, and the limit does not rest on it. At each checkpoint the lane measures
-// the memory in use, adds the largest rise that has ever followed such a checkpoint, and frees
-// storages until that fits, each time in the way that costs the fewest seconds for a byte.
+// The plan only makes a step fast, and the limit holds even if the plan is poor. At each decision
+// point the lane measures the memory in use, and adds the largest jump that it has seen in that
+// phase. It then frees storages until the sum fits, each in the way that costs the least time for
+// each byte.
 //
-// Dropping a storage is instant, so it waits for that need. Offloading is free only while compute
-// hides it, and the link's idle time never comes back. So from the start of a pass, as many bytes
-// as the plan says are offloaded, beginning with those that would be dearest to recompute.
+// Dropping a storage is instant, so that is left until the memory is needed. Offloading is free
+// only while compute hides it, and time in which the link was idle cannot be used later. So the
+// lane offloads as many bytes as the plan says from the start of a pass, beginning with those that
+// would be dearest to recompute.
 //
-// A step with no precedent has unknown rises, so it runs lean: all that may leave does so at once.
+// If no earlier step was as large as this one, its jumps are unknown. It then runs lean, which
+// means that all that may leave does so at once.
 class BudgetLane final : public Lane {
  public:
   // `planner` is a DevicePlanner of offload/_budget.py.
@@ -90,7 +93,8 @@ class BudgetLane final : public Lane {
   Tally tally_;
   double link_seconds_per_byte_ = 0;
 
-  // The bytes saved up to each save, in this step and in the last. They predict this step's size.
+  // The running total of saved bytes at each save, in this step and in the last. Comparing the two
+  // predicts how large this step will be.
   std::vector<size_t> growth_, last_growth_;
   size_t planned_saved_bytes_ = 0;
 

@@ -7,6 +7,7 @@
 #include "arena.h"
 #include "backward_pass.h"
 #include "budget_lane.h"
+#include "python_calls.h"
 
 namespace tse::offload {
 namespace {
@@ -24,7 +25,8 @@ struct OpenBlock {
 
 thread_local std::vector<OpenBlock> open_blocks;
 
-// Autograd's device threads inherit the hooks of a block that they never entered.
+// Its engine is null if this thread is in no block. That happens on autograd's device threads,
+// which inherit the hooks of a block that they never entered.
 OpenBlock innermost_block(const Engine* engine) {
   for (auto block = open_blocks.rbegin(); block != open_blocks.rend(); ++block) {
     if (block->engine == engine) {
@@ -122,7 +124,7 @@ void Engine::exit() {
     stop_observing(this);
   }
   for (const auto& lane : live_lanes()) {
-    lane->checkpoint(Phase::kBetween, nullptr, saves_ - block.first_save);
+    lane->decide(Phase::kBetween, nullptr, saves_ - block.first_save);
   }
 }
 
@@ -148,7 +150,7 @@ std::unique_ptr<Packed> Engine::pack(py::handle object) {
   ++saves_;
   if (const auto lane = existing_lane(tensor.device())) {
     const bool is_forward = compat::backward_pass_id() < 0 || !is_inside_custom_backward();
-    lane->checkpoint(is_forward ? Phase::kForward : Phase::kBackward);
+    lane->decide(is_forward ? Phase::kForward : Phase::kBackward);
   }
   return packed;
 }
@@ -163,8 +165,8 @@ std::shared_ptr<Contents> Engine::save(py::handle object, const at::Tensor& tens
     return stays == Reason::kParameter ? keep(tensor, *stays) : save_dense(tensor, stays);
   }
   if (!stays) {
-    const auto save_part = make_callable([this](const py::tuple& arguments) {
-      const py::object part = arguments[0];
+    const auto save_part = make_callable([this](c10::ArrayRef<PyObject*> arguments) {
+      const py::handle part = arguments.at(0);
       const auto inner = part.cast<at::Tensor>();
       std::unique_ptr<Packed> packed(
           new Packed{{inner, save(part, inner)}, shared_from_this(), nullptr});
@@ -232,7 +234,7 @@ at::Tensor Engine::unpack(const Packed& packed) {
   const auto prefetcher = packed.engine ? packed.engine->advance_pass(packed.saved) : nullptr;
   const bool is_trusted = reader_is_trusted();
   if (prefetcher) {
-    prefetcher->lane->checkpoint(Phase::kBackward, packed.saved.contents->record());
+    prefetcher->lane->decide(Phase::kBackward, packed.saved.contents->record());
     prefetcher->lane->ledger->journal->note_read(packed.saved.contents->ticket.get(), is_trusted);
   }
   at::Tensor tensor = packed.saved.unpack(is_trusted);

@@ -29,7 +29,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   // `setup` is an EngineSetup of offload/_setup.py.
   explicit Engine(py::object setup);
 
-  // These four are about the calling thread.
+  // These four open and close a block or a pause on the calling thread.
   void enter();
   void exit();
   void pause();

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "meter.h"
+#include "wait_timer.h"
 
 namespace tse::offload {
 
@@ -23,7 +24,7 @@ struct SavedStorage {
   size_t let_go_at = SIZE_MAX;  // How many had been saved when all others had let go of it.
 };
 
-// The time from one checkpoint to the next.
+// The time from one decision point to the next.
 struct Interval {
   double end_seconds = 0;
   Phase phase = Phase::kForward;
@@ -109,7 +110,7 @@ class Journal : public std::enable_shared_from_this<Journal> {
   void note_op(const char* name) {
     op_ = name;
   }
-  // At a checkpoint, before and after the lane acts.
+  // At a decision point, before and after the lane acts.
   void arrive(Meter& meter, Phase phase, const Holdings& holdings);
   void depart(const Holdings& holdings);
 

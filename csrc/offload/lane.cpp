@@ -36,7 +36,7 @@ void Lane::note_save(Record* record, size_t nbytes) {
   }
 }
 
-void Lane::checkpoint(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
+void Lane::decide(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
   Contents::collect(scans);
   ledger->collect(scans);
   outbox_.forget_empty();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "journal.h"
+#include "tiers/outbox.h"
 
 namespace tse::offload {
 
@@ -25,9 +26,10 @@ class Lane {
   void begin_block();
   virtual void note_save(Record* record, size_t nbytes);
   virtual void note_op(OpCall& /*call*/) {}
-  // Measures, and lets the subclass act. `wanted` is a record that is about to be loaded.
-  void checkpoint(Phase phase, const std::shared_ptr<Record>& wanted = nullptr, size_t scans = 0);
-  // After a load or a prefetch, whose memory is not the model's own doing.
+  // A decision point: measures memory, and lets the subclass act. `wanted` is a record that is
+  // about to be loaded. `scans` is how many more long-lived storages to look at than usual.
+  void decide(Phase phase, const std::shared_ptr<Record>& wanted = nullptr, size_t scans = 0);
+  // Measures again after a load or a prefetch, so that its memory does not count as a jump.
   void note_loaded();
   void end_pass();
   // Returns when all that may leave has left.
@@ -52,8 +54,9 @@ class Lane {
   void open_step();
   // Starts an idle record's departure, unless another thread has taken it meanwhile.
   void send_away(Record& record, double due_seconds = 0);
-  // Of the records that count as away, but whose storages are still in memory.
+  // The bytes of records that count as away, but whose storages are still in memory.
   size_t leaving_bytes() const;
+  // How much less is in memory than plain autograd would have.
   int64_t freed_bytes() const;
   Journal::Holdings holdings() const;
 

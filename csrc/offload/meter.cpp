@@ -114,7 +114,8 @@ void Meter::begin_step() {
   usage = {};
   recent_peak_bytes_ = 0;
   phase_ = Phase::kForward;
-  usage.base_bytes = read();
+  read_interval();
+  usage.base_bytes = used_bytes_;
 }
 
 size_t Meter::read_interval() {
@@ -127,11 +128,6 @@ size_t Meter::read_interval() {
     usage.peak_phase = phase_;
   }
   return reading.peak_bytes;
-}
-
-size_t Meter::read() {
-  read_interval();
-  return used_bytes_;
 }
 
 void Meter::arrive(Phase phase, int64_t freed_bytes) {
@@ -148,7 +144,7 @@ void Meter::arrive(Phase phase, int64_t freed_bytes) {
 
 void Meter::depart(int64_t freed_bytes) {
   if (freed_bytes != freed_bytes_) {
-    read();
+    read_interval();
     freed_bytes_ = freed_bytes;
   }
 }

@@ -47,17 +47,19 @@ class Gauge {
 };
 
 // What a step needed. It begins at the first save after a backward pass, and ends with a backward
-// pass. The engine gets to act at checkpoints: at each save and read, and after each observed op.
+// pass. Memory is read at decision points, which are the moments at which the engine can act: each
+// save, each read, and the end of each observed op.
 struct Usage {
   size_t base_bytes = 0;  // At the start.
   size_t peak_bytes = 0;
   size_t certain_peak_bytes = 0;
   Phase peak_phase = Phase::kForward;
   size_t saved_bytes = 0;  // Of each save that is no parameter. It stands for the step's size.
-  // The peak, and the most at any checkpoint of each phase, had nothing left memory.
+  // If nothing had left memory, these would have been the peak, and the most in use at any decision
+  // point of each phase.
   size_t plain_peak_bytes = 0;
   std::array<size_t, kPhases> plain_level_bytes{};
-  // The largest rise from a checkpoint of each phase until the next checkpoint.
+  // The largest rise from a decision point of each phase until the next decision point.
   std::array<size_t, kPhases> jump_bytes{};
 };
 
@@ -66,12 +68,11 @@ class Meter {
   explicit Meter(Gauge gauge) : gauge_(std::move(gauge)) {}
 
   void begin_step();
-  // At a checkpoint. `freed_bytes` is how much less is in use than plain autograd would use.
+  // At a decision point. `freed_bytes` is how much less is in use than plain autograd would use.
   void arrive(Phase phase, int64_t freed_bytes);
-  // When the engine has acted, or is about to decide.
-  size_t read();
+  // After the engine has acted. It reads again only if `freed_bytes` has changed.
   void depart(int64_t freed_bytes);
-  // What follows the last read frees no saved storage, so its rise is no jump to make room for.
+  // The rise after the last read does not count as a jump, as no saved storage is left to free.
   void end_pass();
 
   // At the last reading.
@@ -89,6 +90,7 @@ class Meter {
   Usage usage;
 
  private:
+  // Takes a reading, and returns the peak since the last one.
   size_t read_interval();
 
   Gauge gauge_;

@@ -19,7 +19,7 @@ size_t prune(std::vector<std::weak_ptr<Record>>& records, Predicate stays) {
 }  // namespace
 
 Prefetcher::Prefetcher(std::shared_ptr<Lane> of, const BackwardOrder& order) : lane(std::move(of)) {
-  // In this order, one search of the ledger's saves mostly retraces the last, which is far faster.
+  // With the nodes sorted, each search of the ledger's saves finds most of its path in the cache.
   std::vector<std::pair<size_t, compat::NodeKey>> nodes;
   for (const auto& [node, place] : order) {
     nodes.emplace_back(place, node);
@@ -94,7 +94,7 @@ void Prefetcher::prefetch() {
     return;
   }
   const auto reach = lane->reach();
-  // Where records leave during the pass, one that was resident at the last look may not be now.
+  // A budget frees records during the pass too, so one that we have passed over may be away now.
   if (std::exchange(releases_, ledger.releases) != releases_ &&
       reach.expected_saves < uses_.size()) {
     prefetched_ = next_;

@@ -18,7 +18,6 @@
 // it is asked for bytes that only the parent can read.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/utils/pybind.h>
@@ -61,35 +60,5 @@ class ProfilerRange {
 };
 
 double now_seconds();
-
-// An attribute's name. With a new string for each call, Python's cache of lookups would never hit,
-// and would fill up with those strings.
-inline py::object interned(const char* name) {
-  return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
-}
-
-// A Python callable that is made for one use. With the pybind11 of torch 2.11, each
-// py::cpp_function leaves an object behind.
-using CallableBody = std::function<py::object(const py::tuple& arguments)>;
-py::object make_callable(CallableBody body);
-
-// Issues a RuntimeWarning, which the user's filters may turn into an exception.
-void warn(const std::string& message);
-
-c10::Storage allocate_storage(c10::Device device, size_t nbytes);
-
-at::Tensor tensor_on(
-    const c10::Storage& storage,
-    c10::ScalarType dtype,
-    c10::IntArrayRef sizes,
-    c10::IntArrayRef strides,
-    int64_t offset);
-
-inline at::Tensor byte_tensor(const c10::Storage& storage, size_t start, size_t nbytes) {
-  return tensor_on(storage, at::kByte, {int64_t(nbytes)}, {1}, int64_t(start));
-}
-
-// A new storage of `stop` bytes that has a copy of the range at the same offset.
-c10::Storage clone_range(const c10::Storage& storage, size_t start, size_t stop);
 
 }  // namespace tse::offload

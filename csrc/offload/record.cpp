@@ -4,6 +4,8 @@
 #include <unordered_map>
 
 #include "journal.h"
+#include "raw_tensors.h"
+#include "recompute/checksum.h"
 #include "recompute/value.h"
 
 namespace tse::offload {
@@ -80,12 +82,18 @@ void Record::watch() {
 
 c10::Storage Record::load() {
   const Claim claim(*this);
+  if (checks_ && state != State::kDropped && checks_ != DeferredChecks::current()) {
+    checks_->require_passed();
+    checks_ = nullptr;
+  }
   const bool is_copied_back = state == State::kAway || state == State::kArriving;
   const WaitTimer::Span wait(is_copied_back ? ledger->journal->waits() : nullptr, nbytes);
   if (state == State::kDropped) {
     const ProfilerRange range("torch_storage_ext::recompute");
     Journal::Replay replay(*ledger->journal, rebuilder->seconds());
-    hold(rebuilder->rebuild());
+    Arrival rebuilt = rebuilder->rebuild();
+    checks_ = DeferredChecks::current();
+    hold(std::move(rebuilt));
     replay.finish();
     ledger->stats.add(Total::kRecomputed, nbytes);
   } else if (!is_resident()) {
@@ -106,6 +114,7 @@ c10::Storage Record::surrender() {
   if (const auto readers = std::exchange(pin, {}).lock()) {
     auto clone = make(ledger, clone_range(loaded, start, stop));
     clone->cover(start, stop);
+    clone->checks_ = checks_;
     readers->record = std::move(clone);
   }
   if (const auto known = std::exchange(value, nullptr)) {

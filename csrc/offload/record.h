@@ -12,6 +12,7 @@
 
 namespace tse::offload {
 
+class DeferredChecks;
 class Journal;
 class Ledger;
 class Ticket;
@@ -42,7 +43,7 @@ class Rebuilder {
   virtual bool has_its_inputs() const = 0;
 };
 
-// Dropped records that have to be rebuilt together, as each needs the last.
+// Dropped records that have to be rebuilt together, because each is computed from the one before.
 struct Chain {
   size_t nbytes = 0;
   size_t length = 0;
@@ -53,7 +54,8 @@ struct Progress {
   size_t place = 0;
 };
 
-// What rebuilders hold a source by, so that it can be exchanged under them.
+// Rebuilders hold a source through this, so that a clone can take its place for all of them at
+// once.
 struct SourcePin {
   std::shared_ptr<struct Record> record;
 };
@@ -121,7 +123,7 @@ struct Record : std::enable_shared_from_this<Record> {
   void release();
   // Drops what was prefetched.
   void forget();
-  // Moves its bytes among the stats' reasons for staying.
+  // Counts its bytes in `stats.bytes_kept` under this reason, in place of the last one.
   void count_as(std::optional<Reason> reason);
 
   const std::shared_ptr<Ledger> ledger;
@@ -136,13 +138,13 @@ struct Record : std::enable_shared_from_this<Record> {
   std::shared_ptr<Rebuilder> rebuilder;
   std::optional<Reason> kept_as;
   std::shared_ptr<Ticket> ticket;  // Null if no forward pass has saved it.
-  bool has_left = false;
-  bool is_claimed = false;
+  bool has_left = false;           // It has dropped its storage at least once.
+  bool is_claimed = false;         // See `Claim`.
 
-  // Set by the prefetcher.
+  // Set by the prefetcher. Places are those in the order of the running backward pass.
   std::shared_ptr<const Progress> progress;
-  size_t last_place = 0;
-  std::optional<size_t> expected_until;
+  size_t last_place = 0;                 // Of the last node that needs it.
+  std::optional<size_t> expected_until;  // It is not to leave before the pass is beyond this place.
 
   // For recomputation.
   std::shared_ptr<Value> value;      // What the storage holds, while that is known.
@@ -156,6 +158,7 @@ struct Record : std::enable_shared_from_this<Record> {
   void watch();
 
   decltype(Arrival::prepare_use) prepare_use_;
+  std::shared_ptr<DeferredChecks> checks_;  // See Note [Deferred checks].
 };
 
 // The record, and if it is dropped its sources, and theirs in turn: all that loading it touches.

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "../storage.h"
+#include "python_calls.h"
 
 namespace tse::offload {
 namespace {

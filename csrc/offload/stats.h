@@ -1,13 +1,13 @@
 // The running totals, which live in the Python object that users read and may reset.
 #pragma once
 
-#include <torch/csrc/utils/pybind.h>
-
 #include <array>
+
+#include "python_calls.h"
 
 namespace tse::offload {
 
-// Why saved bytes stayed. `Reason` in offload/_stats.py has the same names.
+// Why saved bytes stayed. `Reason` in offload/stats.py has the same names.
 enum class Reason {
   kParameter,
   kInUse,
@@ -27,7 +27,7 @@ class Stats {
   explicit Stats(py::object totals) : totals_(std::move(totals)) {}
 
   static py::handle name_of(Reason reason) {
-    static const auto names = intern(
+    static const auto names = lasting(
         "parameter",
         "in use",
         "newest",
@@ -41,13 +41,13 @@ class Stats {
   }
 
   void add(Total total, size_t nbytes) const {
-    static const auto names = intern("bytes_offloaded", "bytes_restored", "bytes_recomputed");
+    static const auto names = lasting("bytes_offloaded", "bytes_restored", "bytes_recomputed");
     const py::handle name = names[size_t(total)];
     totals_.attr(name) = py::getattr(totals_, name) + py::object(py::int_(nbytes));
   }
 
   void add_kept(Reason reason, int64_t nbytes) const {
-    static const auto names = intern("bytes_kept");
+    static const auto names = lasting("bytes_kept");
     const py::object kept = totals_.attr(names[0]);
     const py::handle key = name_of(reason);
     PyObject* before = PyDict_GetItem(kept.ptr(), key.ptr());
@@ -60,19 +60,20 @@ class Stats {
   }
 
   double stall_seconds() const {
-    static const auto names = intern("stall_seconds");
-    return totals_.attr(names[0]).cast<double>();
+    return totals_.attr(interned("stall_seconds")).cast<double>();
   }
 
   int64_t failed_write_bytes() const {
-    static const auto names = intern("bytes_kept", "write failed", "get");
-    return totals_.attr(names[0]).attr(names[2])(names[1], 0).cast<int64_t>();
+    return totals_.attr(interned("bytes_kept"))
+        .attr(interned("get"))("write failed", 0)
+        .cast<int64_t>();
   }
 
  private:
+  // For the names that every save needs, which are made once and never freed.
   template <typename... Names>
-  static std::array<py::handle, sizeof...(Names)> intern(Names... names) {
-    return {PyUnicode_InternFromString(names)...};
+  static std::array<py::handle, sizeof...(Names)> lasting(Names... names) {
+    return {interned(names).release()...};
   }
 
   py::object totals_;

@@ -2,6 +2,7 @@
 #include <torch/csrc/DynamicTypes.h>
 
 #include "../offload/engine.h"
+#include "../offload/python_calls.h"
 #include "../offload/tiers/copy_stream.h"
 #include "bindings.h"
 #include "convert.h"
@@ -12,40 +13,29 @@ namespace {
 using offload::Engine;
 using offload::Packed;
 
-// The hooks run for every saved tensor, so they are plain C functions rather than pybind11's.
-template <PyObject* (*kBody)(PyObject*, PyObject*)>
-py::object make_hook(const char* name, const py::object& self) {
-  static PyMethodDef definition = {
-      name,
-      [](PyObject* owner, PyObject* argument) -> PyObject* {
-        try {
-          return kBody(owner, argument);
-        } catch (...) {
-          torch::translate_exception_to_python(std::current_exception());
-          return nullptr;
-        }
-      },
-      METH_O,
-      nullptr};
-  return py::reinterpret_steal<py::object>(checked(PyCFunction_New(&definition, self.ptr())));
+py::object pack_hook(std::shared_ptr<Engine> engine) {
+  return offload::make_callable([engine](c10::ArrayRef<PyObject*> arguments) {
+    TORCH_CHECK_TYPE(arguments.size() == 1, "a pack hook takes one tensor");
+    to_tensor(arguments[0], "tensor");
+    return Packed::to_python(engine->pack(arguments[0]));
+  });
 }
 
-PyObject* pack_hook(PyObject* engine, PyObject* tensor) {
-  to_tensor(tensor, "tensor");
-  const auto& held = *static_cast<std::shared_ptr<Engine>*>(PyCapsule_GetPointer(engine, nullptr));
-  return Packed::to_python(held->pack(tensor)).release().ptr();
-}
-
-PyObject* keep_hook(PyObject* /*self*/, PyObject* object) {
-  to_tensor(object, "tensor");
-  const at::Tensor& tensor = THPVariable_Unpack(object);
+PyObject* py_keep_hook(PyObject* const* args) {
+  to_tensor(args[0], "tensor");
+  const at::Tensor& tensor = THPVariable_Unpack(args[0]);
   std::unique_ptr<Packed> packed(
       new Packed{{tensor, offload::Contents::kept(tensor)}, nullptr, nullptr});
   return Packed::to_python(std::move(packed)).release().ptr();
 }
 
-PyObject* unpack_hook(PyObject* /*self*/, PyObject* packed) {
-  return THPVariable_Wrap(Engine::unpack(Packed::from_python(packed)));
+PyObject* py_unpack_hook(PyObject* const* args) {
+  return THPVariable_Wrap(Engine::unpack(Packed::from_python(args[0])));
+}
+
+PyObject* py_leave_out_wait(PyObject* const* args) {
+  offload::wait_left_out = offload::Wait(py::handle(args[0]).cast<int>());
+  Py_RETURN_NONE;
 }
 
 py::tuple describe(const offload::SavedStorage& saved) {
@@ -101,8 +91,9 @@ py::dict describe(c10::Device device, const offload::StepFacts& step) {
       "disk_seconds"_a = step.disk_seconds,
       "replay_seconds"_a = step.replay_seconds,
       "timed_every_copy"_a = step.waits && step.waits->is_complete,
-      "copy_seconds"_a = py::cpp_function(
-          [waits = step.waits] { return waits ? waits->seconds() : std::nullopt; }));
+      "copy_seconds"_a = offload::make_callable([waits = step.waits](auto /*arguments*/) {
+        return py::cast(waits ? waits->seconds() : std::nullopt);
+      }));
 }
 
 py::list last_steps(Engine& engine) {
@@ -127,17 +118,14 @@ void add_engine(PyObject* module) {
       .def("resume", &Engine::resume)
       .def("synchronize", &Engine::synchronize)
       .def("last_steps", &last_steps)
-      .def("pack_hook", [](std::shared_ptr<Engine> engine) {
-        const py::capsule held(new std::shared_ptr<Engine>(std::move(engine)), [](void* pointer) {
-          delete static_cast<std::shared_ptr<Engine>*>(pointer);
-        });
-        return make_hook<pack_hook>("pack", held);
+      .def("pack_hook", &pack_hook);
+  add_functions(
+      module,
+      {
+          {"keep_hook", {"tensor"}, 1, py_keep_hook},
+          {"unpack_hook", {"packed"}, 1, py_unpack_hook},
+          {"leave_out_wait", {"wait"}, 1, py_leave_out_wait},
       });
-  scope.attr("keep_hook") = make_hook<keep_hook>("keep_hook", py::none());
-  scope.attr("unpack_hook") = make_hook<unpack_hook>("unpack_hook", py::none());
-  py::setattr(scope, "leave_out_wait", py::cpp_function([](int wait) {
-                offload::wait_left_out = offload::Wait(wait);
-              }));
 }
 
 }  // namespace tse::python

@@ -263,6 +263,27 @@ def test_weight_whose_bytes_only_change_places_or_signs_is_noticed(device):
             loss.backward()
 
 
+@pytest.mark.parametrize("first_error", [WEIGHT_CHANGED, "a hook failed"])
+def test_retrying_a_failed_backward_never_uses_what_it_rebuilt_wrongly(first_error, device):
+    def fail_once(_):
+        handle.remove()
+        raise RuntimeError("a hook failed")
+
+    x, weight = leaf(device, SIDE, SIDE), torch.ones(SIDE, SIDE, device=device)
+    with dropping_budget(device):
+        loss = finish(x + weight)
+    weight.mul_(2)
+    if first_error != WEIGHT_CHANGED:
+        handle = x.register_hook(fail_once)
+    # With create_graph, what was rebuilt stays in memory for the next pass to read.
+    with pytest.raises(RuntimeError, match=WEIGHT_CHANGED if device == "cpu" else first_error):
+        torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match=WEIGHT_CHANGED):
+        torch.autograd.grad(loss, x, retain_graph=True)
+    with pytest.raises(RuntimeError, match=WEIGHT_CHANGED):
+        loss.grad_fn.next_functions[0][0].next_functions[0][0]._saved_self  # noqa: B018
+
+
 def test_weight_that_was_freed_is_named(device):
     x, weight = leaf(device, SIDE, SIDE), torch.ones(SIDE, SIDE, device=device)
     with dropping_budget(device):

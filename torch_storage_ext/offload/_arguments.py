@@ -17,7 +17,7 @@ _LIMIT_FORMS = (
     'a whole number of bytes, text such as "20GiB" or "1.5 GB" (in B, kB, MB, GB, TB, KiB, MiB, '
     "GiB or TiB), 0 for the least memory, or None for what the device can give"
 )
-_MAX_BYTES = 2**62
+UNBOUNDED_BYTES = 2**62  # More than any machine has, yet C++ can add to it with no overflow.
 
 
 def parse_limit(limit: object) -> int | None:
@@ -31,7 +31,7 @@ def parse_limit(limit: object) -> int | None:
         nbytes = Fraction(found[1]) * _UNITS[found[2] or "B"]
         if nbytes.denominator != 1 and not found[2]:
             raise ValueError(problem)
-        return min(int(nbytes), _MAX_BYTES)
+        return min(int(nbytes), UNBOUNDED_BYTES)
     try:
         return whole("limit", limit, 0)
     except (TypeError, ValueError) as error:
@@ -53,7 +53,7 @@ def whole(name: str, value: object, minimum: int) -> int:
     number = float(value)
     if not number.is_integer() or number < minimum:
         raise ValueError(f"{name} must be a whole number, at least {minimum}, not {value!r}")
-    return min(int(number), _MAX_BYTES)
+    return min(int(number), UNBOUNDED_BYTES)
 
 
 def whole_or_none(name: str, value: object, minimum: int) -> int | None:

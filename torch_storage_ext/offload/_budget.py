@@ -141,16 +141,16 @@ class DevicePlanner:
         )
 
     @outside_dynamo
-    def end_step(self, peak_phase: int, **measured: Any) -> None:
+    def end_step(self, peak_phase: int, state_bytes: int, **measured: Any) -> None:
         step = _policy.Step(**measured)
         self._history = _policy.remember(self._history, step, limit_bytes=self._limit_bytes)
         if 0 < self._limit_bytes < step.certain_peak_bytes:
-            peak, base = step.certain_peak_bytes, step.base_bytes
+            peak = step.certain_peak_bytes
             self._warn(
                 f"MemoryBudget could not keep {self._device} within its limit of "
                 f"{format_bytes(self._limit_bytes)}, and is using as little as it can. The peak "
                 f"was {format_bytes(peak)}, in {PHASE_NAMES[peak_phase]}. Weights and state from "
-                f"before the step take {format_bytes(base)} of it. Gradients, temporaries and "
-                f"activations that cannot leave take the other {format_bytes(peak - base)}. "
-                "budget.report() has the details."
+                f"before the step take {format_bytes(state_bytes)} of it. Gradients, temporaries "
+                "and activations that cannot leave take the other "
+                f"{format_bytes(peak - state_bytes)}. budget.report() has the details."
             )

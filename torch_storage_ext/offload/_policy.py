@@ -6,10 +6,11 @@ Note [Holding the limit] says why a poor plan costs time but not memory.
 
 from dataclasses import dataclass, replace
 
+from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES
+
 # One number for the forward pass, one for the time between the passes, and one for backward.
 ByPhase = tuple[int, int, int]
 
-_UNBOUNDED = 2**62
 _SAME_SIZE = 1.02  # Steps whose sizes differ by less than this factor stand for each other.
 _MAX_PRECEDENTS = 32
 
@@ -25,8 +26,8 @@ class Step:
         peak_bytes: The most that was in use, or a bound from above on that.
         certain_peak_bytes: A bound from below on the same.
         plain_peak_bytes: What the peak would have been, had nothing left memory.
-        plain_level_bytes: The most that would then have been in use at a checkpoint.
-        jump_bytes: The largest rise from one checkpoint to the next.
+        plain_level_bytes: The most that would then have been in use at a decision point.
+        jump_bytes: The largest rise from one decision point to the next.
         cheap_bytes: What could be recomputed with no matrix product or convolution.
         hidden_bytes: What the link could carry during the forward pass.
         longest_chain_bytes: The most that had to be rebuilt at once.
@@ -69,7 +70,7 @@ class Plan:
         limit_bytes: What it keeps the memory in use under. 0 asks for the least.
         lean: All that may leave does so at once.
         fits: Nothing has to leave, so no op is recorded and no room is kept free.
-        jump_bytes: The room to keep free at a checkpoint.
+        jump_bytes: The room to keep free at a decision point.
         offload_bytes: How much to offload early, before memory is short.
         record_weights: Whether matrix products and convolutions are to be ready for recomputation.
         chain_bytes: The most that may be rebuilt at once.
@@ -82,8 +83,8 @@ class Plan:
     jump_bytes: ByPhase = (0, 0, 0)
     offload_bytes: int = 0
     record_weights: bool = False
-    chain_bytes: int = _UNBOUNDED
-    prefetch_bytes: int = _UNBOUNDED
+    chain_bytes: int = UNBOUNDED_BYTES
+    prefetch_bytes: int = UNBOUNDED_BYTES
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,8 @@ def plan(
         limit,
         lean=True,
         record_weights=not device.offloads,
-        # A chain comes back all at once, with its sources. Offloading it would need less.
-        chain_bytes=room // 8 if device.offloads else _UNBOUNDED,
+        # A chain is rebuilt all at once, so where offloading is allowed, chains are kept short.
+        chain_bytes=room // 8 if device.offloads else UNBOUNDED_BYTES,
         prefetch_bytes=room // 5,
     )
     if precedent is None:
@@ -143,7 +144,7 @@ def plan(
         jump_bytes=step.jump_bytes,
         offload_bytes=excess if device.hides_copies else max(excess - cheap, 0),
         record_weights=excess > 0.9 * (cheap + hidden),
-        chain_bytes=precedent.lean_chain_bytes + spare if device.offloads else _UNBOUNDED,
+        chain_bytes=precedent.lean_chain_bytes + spare if device.offloads else UNBOUNDED_BYTES,
         prefetch_bytes=room // 4,
     )
 

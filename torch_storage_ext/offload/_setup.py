@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_storage_ext._torch import traceable
 from torch_storage_ext._torch.autograd import data_bytes
 from torch_storage_ext._torch.dynamo import outside_dynamo
-from torch_storage_ext.offload._arguments import format_bytes
+from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
 from torch_storage_ext.offload._disk import Disk, spill_directory, start_new_files
 from torch_storage_ext.offload._disk.spill_file import sweep_files
 from torch_storage_ext.offload._machine import allocator_counts, available_host_bytes
@@ -23,7 +23,6 @@ from torch_storage_ext.offload.stats import OffloadStats
 _DISK_WINDOW_BYTES = 32 << 20
 _ACCELERATOR_WINDOW_COUNT = 5
 _MAX_WINDOW_COUNT = 32  # Bounds the work of one save or load, however small the storages are.
-_UNBOUNDED_BYTES = 2**62
 
 
 @dataclass
@@ -58,7 +57,7 @@ class EngineSetup:
         self.accelerator_window = (
             (self.window_bytes, count)
             if self.window_bytes
-            else (_UNBOUNDED_BYTES, self.window_count or _ACCELERATOR_WINDOW_COUNT)
+            else (UNBOUNDED_BYTES, self.window_count or _ACCELERATOR_WINDOW_COUNT)
         )
         self._overflow_disk: Disk | None = None
         self._overflow_warning: str | None = None

@@ -7,37 +7,15 @@
 #include <cmath>
 
 #include "../backward_pass.h"
+#include "../raw_tensors.h"
 #include "../tiers/copy_stream.h"
 
 namespace tse::offload {
 namespace {
 
-struct Comparisons {
-  std::vector<at::Tensor> expected, actual;
-  std::vector<std::string> messages;
-};
-
-// By backward pass, and by the stream that computed the checksums.
-auto& comparisons_put_off() {
-  static auto* all = new std::map<int, std::unordered_map<c10::Stream, Comparisons>>;
+std::map<int, std::shared_ptr<DeferredChecks>>& checks_by_pass() {
+  static auto* all = new std::map<int, std::shared_ptr<DeferredChecks>>;
   return *all;
-}
-
-void compare_all(int pass, bool succeeded) {
-  const auto entry = comparisons_put_off().extract(pass);
-  if (!succeeded) {
-    return;
-  }
-  const OwnOps own;
-  for (const auto& [stream, pairs] : entry.mapped()) {
-    const c10::StreamGuard on_stream(stream);
-    if (is_same_checksum(at::cat(pairs.expected), at::cat(pairs.actual))) {
-      continue;
-    }
-    for (size_t i = 0; i < pairs.messages.size(); ++i) {
-      TORCH_CHECK(is_same_checksum(pairs.expected[i], pairs.actual[i]), pairs.messages[i]);
-    }
-  }
 }
 
 int64_t prime_from(int64_t number) {
@@ -93,13 +71,46 @@ void require_same_checksum(at::Tensor expected, at::Tensor actual, std::string m
     TORCH_CHECK(is_same_checksum(expected, actual), message);
     return;
   }
-  const auto [entry, is_new] = comparisons_put_off().try_emplace(pass);
-  auto& pairs = entry->second[current_stream(actual.device())];
+  if (checks_by_pass().count(pass) == 0) {
+    checks_by_pass().emplace(pass, std::make_shared<DeferredChecks>());
+    at_end_of_pass([pass](bool succeeded) {
+      const auto entry = checks_by_pass().extract(pass);
+      if (succeeded) {
+        entry.mapped()->require_passed();
+      }
+    });
+  }
+  DeferredChecks::current()->add(std::move(expected), std::move(actual), std::move(message));
+}
+
+std::shared_ptr<DeferredChecks> DeferredChecks::current() {
+  const auto found = checks_by_pass().find(compat::backward_pass_id());
+  return found == checks_by_pass().end() ? nullptr : found->second;
+}
+
+void DeferredChecks::add(at::Tensor expected, at::Tensor actual, std::string message) {
+  auto& pairs = by_stream_[current_stream(actual.device())];
   pairs.expected.push_back(std::move(expected));
   pairs.actual.push_back(std::move(actual));
   pairs.messages.push_back(std::move(message));
-  if (is_new) {
-    at_end_of_pass([pass](bool succeeded) { compare_all(pass, succeeded); });
+  ++added_;
+}
+
+void DeferredChecks::require_passed() {
+  const OwnOps own;
+  // Comparing lets other threads in, so it works on a copy. See Note [The GIL is the lock].
+  const size_t added_before = added_;
+  for (const auto& [stream, pairs] : decltype(by_stream_)(by_stream_)) {
+    const c10::StreamGuard on_stream(stream);
+    if (is_same_checksum(at::cat(pairs.expected), at::cat(pairs.actual))) {
+      continue;
+    }
+    for (size_t i = 0; i < pairs.messages.size(); ++i) {
+      TORCH_CHECK(is_same_checksum(pairs.expected[i], pairs.actual[i]), pairs.messages[i]);
+    }
+  }
+  if (added_ == added_before) {
+    std::exchange(by_stream_, {});
   }
 }
 

@@ -51,8 +51,8 @@ class OpListener {
   virtual void on_op(OpCall& call) = 0;
 };
 
-// These are about the calling thread, and nest. Only the innermost listener is told. It is to set
-// its saved-tensor hooks next.
+// These apply to the calling thread, and may nest. Only the innermost listener is told of ops. It
+// must set its saved-tensor hooks right after it starts, as any others count as the user's.
 void start_observing(const std::shared_ptr<OpListener>& listener);
 void stop_observing(const OpListener* listener);
 

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "../raw_tensors.h"
 #include "../tiers/copy_stream.h"
 #include "checksum.h"
 #include "observer.h"

@@ -9,8 +9,8 @@ namespace {
 
 // Bounds the work of a replay, and the recursion when a chain of values is destroyed.
 constexpr int kMaxRecipeDepth = 24;
-// Up to this size a constant is copied, however low `min_bytes` is. That costs less than a
-// checksum.
+// A constant of up to this size is copied, however low `min_bytes` is, because copying it costs
+// less than taking its checksum.
 constexpr size_t kAlwaysCopiedBytes = 4096;
 
 const c10::Storage& storage_under(const at::Tensor& tensor) {

@@ -6,6 +6,7 @@
 #include <limits>
 #include <unordered_map>
 
+#include "../raw_tensors.h"
 #include "checksum.h"
 #include "observer.h"
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "../python_calls.h"
+#include "../raw_tensors.h"
 #include "../torch_internals.h"
 
 namespace tse::offload {

@@ -1,6 +1,8 @@
 #include "disk_tier.h"
 
 #include "../../storage.h"
+#include "../python_calls.h"
+#include "../raw_tensors.h"
 
 namespace tse::offload {
 namespace {

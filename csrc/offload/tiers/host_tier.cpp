@@ -1,6 +1,8 @@
 #include "host_tier.h"
 
 #include "../../storage.h"
+#include "../python_calls.h"
+#include "../raw_tensors.h"
 #include "copy_stream.h"
 
 namespace tse::offload {

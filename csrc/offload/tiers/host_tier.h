@@ -4,6 +4,7 @@
 #include <map>
 
 #include "disk_tier.h"
+#include "outbox.h"
 
 namespace tse::offload {
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "../process.h"
+#include "../python_calls.h"
 #include "../torch_internals.h"
 
 namespace tse::offload {

@@ -4,16 +4,11 @@
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 
-#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
 
-#include "../wait_timer.h"
-
 namespace tse::offload {
-
-struct Record;
 
 // How much may be in flight in one direction.
 struct Window {
@@ -91,105 +86,6 @@ class Tier {
   }
 
   const Window window;
-};
-
-// The departures in flight, oldest first. Waiting for room here is the back-pressure.
-class Outbox {
- public:
-  struct Entry {
-    std::weak_ptr<Departure> departure;
-    size_t nbytes;
-    double due_seconds;                  // When it should be done, for a caller that keeps a clock.
-    std::weak_ptr<const Record> record;  // Whose storage the source is, if it is a record's.
-  };
-
-  void add(
-      const std::shared_ptr<Departure>& departure,
-      size_t nbytes,
-      double due_seconds = 0,
-      std::weak_ptr<const Record> record = {}) {
-    entries_.push_back({departure, nbytes, due_seconds, std::move(record)});
-    nbytes_ += nbytes;
-  }
-
-  size_t nbytes() const {
-    return nbytes_;
-  }
-
-  const std::deque<Entry>& entries() const {
-    return entries_;
-  }
-
-  // Null if nothing is in flight.
-  const Entry* oldest() const {
-    return entries_.empty() ? nullptr : &entries_.front();
-  }
-
-  // Returns whether one more departure may start. One that is larger than the whole window may
-  // start alone, for a caller that can wait.
-  bool make_room(Window window, size_t nbytes, bool wait) {
-    if (!wait && nbytes > window.nbytes) {
-      return false;
-    }
-    finish_done();
-    while (!window.admits(entries_.size() + 1, nbytes_ + nbytes)) {
-      if (!wait) {
-        return false;
-      }
-      finish_oldest();
-    }
-    return true;
-  }
-
-  void finish_done() {
-    while (!entries_.empty()) {
-      if (auto departure = entries_.front().departure.lock(); departure && !departure->is_done()) {
-        return;
-      }
-      finish_oldest();
-    }
-  }
-
-  void drain() {
-    while (!entries_.empty()) {
-      finish_oldest();
-    }
-  }
-
-  void finish_oldest() {
-    const auto departure = entries_.empty() ? nullptr : entries_.front().departure.lock();
-    if (departure) {
-      const WaitTimer::Span wait(timer, entries_.front().nbytes);
-      departure->finish();
-    }
-    // Another thread may have taken the entry meanwhile. See Note [The GIL is the lock].
-    if (!entries_.empty() && entries_.front().departure.lock() == departure) {
-      nbytes_ -= entries_.front().nbytes;
-      entries_.pop_front();
-    }
-  }
-
-  // Stops counting what holds no memory: the oldest once written, and the newest once backward has
-  // dropped them.
-  void forget_empty() {
-    while (!entries_.empty()) {
-      if (auto oldest = entries_.front().departure.lock(); oldest && !oldest->has_let_go()) {
-        break;
-      }
-      nbytes_ -= entries_.front().nbytes;
-      entries_.pop_front();
-    }
-    while (!entries_.empty() && entries_.back().departure.expired()) {
-      nbytes_ -= entries_.back().nbytes;
-      entries_.pop_back();
-    }
-  }
-
-  std::shared_ptr<WaitTimer> timer;  // May be null.
-
- private:
-  std::deque<Entry> entries_;
-  size_t nbytes_ = 0;
 };
 
 }  // namespace tse::offload
