@@ -30,17 +30,20 @@ def count_errors(call, times):
 
 def assert_calls_leak_nothing(calls, times, watched, failing=False):
     def measure():
-        gc.collect(1)
+        gc.collect()  # It also empties Python's free lists, whose blocks count as allocated.
+        sys._clear_type_cache()  # That holds on to the names of attributes that were looked up.
         heap = mallinfo().counts
         references = [sys.getrefcount(value) for value in watched]
         return references, sys.getallocatedblocks(), heap[4] + heap[7]  # Mapped, and in use.
 
+    gc.freeze()  # Later collections need not look at all of torch.
     for call in calls:
         where = f"the call on line {call.__code__.co_firstlineno}"
-        count_errors(call, 1000)
+        count_errors(call, min(times // 2, 1000))
         references, blocks, heap_bytes = measure()
         assert count_errors(call, times) == (times if failing else 0), where
         after = measure()
+        # The bounds are below what one leaked object or allocation in each call would add.
         assert after[0] == references, where
-        assert after[1] - blocks < 1000, where
-        assert after[2] - heap_bytes < 100_000, where
+        assert after[1] - blocks < min(times // 5, 1000), where
+        assert after[2] - heap_bytes < min(16 * times, 100_000), where

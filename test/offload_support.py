@@ -4,6 +4,9 @@ import contextlib
 import gc
 import inspect
 import os
+import random
+import signal
+import time
 from pathlib import Path
 
 import torch
@@ -75,9 +78,13 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
+def pool_live_bytes():
+    return _C.block_pool_stats()[1]
+
+
 def bytes_in_use(device):
     """What the device's allocator has handed out. On the CPU, that is the block pool's share."""
-    return _C.block_pool_stats()[1] if device == "cpu" else torch.accelerator.memory_allocated()
+    return pool_live_bytes() if device == "cpu" else torch.accelerator.memory_allocated()
 
 
 def spill_files(directory, pid="self"):
@@ -102,6 +109,22 @@ def no_cycle_collector():
         yield
     finally:
         gc.enable()
+
+
+def count_lost_interrupts(step, times, within_seconds):
+    """Repeats `step` and presses Ctrl-C at random moments. It takes over SIGALRM for good."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    choose, lost = random.Random(0), 0
+    for _ in range(times):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, choose.uniform(1e-4, within_seconds))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                step()
+            for _ in range(10):
+                time.sleep(0.001)
+            lost += 1
+        step()  # An interrupt must not spoil the next step.
+    return lost
 
 
 class Probe(torch.autograd.Function):

@@ -7,9 +7,9 @@ import pytest
 from support import run_code
 
 CODE = """
-import os, random, signal, time, torch
+import os, torch
 from budget_support import dropping_budget, finish
-from offload_support import mlp
+from offload_support import count_lost_interrupts, mlp
 
 torch.set_num_threads(1)
 budget, model = dropping_budget("cpu"), mlp("cpu")
@@ -35,21 +35,9 @@ with budget:
 assert os.waitpid(child, 0)[1] == 0
 check(loss)
 
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-choose, other_graph, lost = random.Random(0), forward(), 0
-for _ in range(150):
-    try:
-        signal.setitimer(signal.ITIMER_REAL, choose.uniform(1e-4, 0.005))
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            check(forward())
-        for _ in range(10):
-            time.sleep(0.001)
-        lost += 1
-    except KeyboardInterrupt:
-        pass
-    check(forward())
+other_graph = forward()
+print(count_lost_interrupts(lambda: check(forward()), 150, within_seconds=0.005))
 check(other_graph)
-print(lost)
 """
 
 

@@ -9,7 +9,7 @@ import torch
 
 import sim_device
 import torch_storage_ext as tse
-from offload_support import assert_identical, gradients
+from offload_support import MIB, Probe, assert_identical, gradients, leaf
 from sim_device import llama
 from sim_device.transformer import Transformer, random_tokens
 from support import run_code
@@ -166,6 +166,16 @@ def test_limit_that_cannot_be_met_warns_once_and_runs_in_the_least_memory(model)
         peak = max(steady(tse.MemoryBudget("1MiB", min_bytes=llama.MIN_BYTES), model))
     assert len(caught) == 1
     assert peak <= least < 0.55 * max(steady(PLAIN, model))
+
+
+@pytest.mark.sim
+def test_warning_does_not_count_activations_made_before_the_first_save_as_state():
+    x, _weights = leaf("sim", 1), torch.ones(MIB, device="sim")
+    with tse.MemoryBudget(1) as budget:  # A compiled model saves like this, all at its end.
+        loss = Probe.apply(x, lambda *_: None, *(torch.ones(MIB, device="sim") for _ in range(4)))
+    budget.synchronize()
+    with pytest.warns(RuntimeWarning, match="the step take 4.0 MiB of it"):
+        loss.backward()
 
 
 @pytest.mark.sim

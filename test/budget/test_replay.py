@@ -85,24 +85,19 @@ OPS = {name: getattr(F, name) for name in ACTIVATIONS.split()} | {
 
 def assert_replayed(name, op, device, dtype=torch.float32):
     """The op's result is dropped, and comes back with the same bytes."""
-    budget, originals = dropping_budget(device), []
-
-    def make():
+    budget = dropping_budget(device)
+    with budget:
         source = anchor(leaf(device, *SHAPE, dtype=dtype))
         result = op(source)
         with torch.no_grad():
-            originals.append(result.cpu().clone())
-        return source, result
-
-    with budget:
-        source, result = make()
+            original = result.cpu().clone()
         nbytes = result.untyped_storage().nbytes()
         savers = source.sin(), leaf(device, 1).expand(result.shape) * result
         del source, result
     before = budget.stats.bytes_recomputed
     restored = savers[1].grad_fn._saved_other
     assert budget.stats.bytes_recomputed - before >= nbytes, name
-    assert_identical({name: restored.detach().cpu()}, {name: originals[0]})
+    assert_identical({name: restored.detach().cpu()}, {name: original})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

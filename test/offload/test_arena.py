@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from offload_support import MIB, chain, leaf, no_cycle_collector, offloader_for
+from offload_support import MIB, chain, leaf, no_cycle_collector, offloader_for, pool_live_bytes
 from support import run_code
 from torch_storage_ext import _C
 
@@ -22,10 +22,6 @@ SLACK_BYTES = 4 * MIB
 
 def pool_is_serving():
     return _C.block_pool_stats()[0]
-
-
-def pool_live_bytes():
-    return _C.block_pool_stats()[1]
 
 
 def pool_cached_bytes():

@@ -48,6 +48,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.close_file(os.dup(2)),
             lambda: _C.finalizer(int),
             lambda: (_C.lease_block_pool(), _C.block_pool_stats()),
+            lambda: (_C.take_block_pool_peak(), _C.trim_block_pool(0)),
         ]
         failing = [
             lambda: _C.keep_hook(bad),
@@ -56,6 +57,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.punch_hole(-1, 0, bad),
             lambda: _C.close_file(bad),
             lambda: _C.finalizer(bad),
+            lambda: _C.trim_block_pool(bad),
         ]
         watched = [x, y, bad, packed, int]
         assert_calls_leak_nothing(succeeding, 1_000_000, watched)

@@ -10,8 +10,8 @@ from support import run_code
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
 PRELUDE = """
-import os, random, signal, sys, threading, time, torch, torch_storage_ext as tse
-from offload_support import chain, spill_files
+import os, threading, torch, torch_storage_ext as tse
+from offload_support import chain, count_lost_interrupts, spill_files
 
 torch.set_num_threads(1)
 directory = os.environ["SPILL_DIRECTORY"]
@@ -92,23 +92,14 @@ def test_forked_child_trains_by_itself_and_cannot_read_its_parents_files(tmp_pat
 def test_every_interrupt_arrives_and_spoils_no_later_step(tmp_path):
     output = run(
         """
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        choose, other_graph, lost = random.Random(0), forward(), 0
-        for _ in range(300):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, choose.uniform(1e-4, 0.02))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    loss = forward()
-                    offloader.synchronize()
-                    check(loss)
-                for _ in range(10):
-                    time.sleep(0.001)
-                lost += 1
-            except KeyboardInterrupt:
-                pass
-            check(forward())
+        def step():
+            loss = forward()
+            offloader.synchronize()
+            check(loss)
+
+        other_graph = forward()
+        print(count_lost_interrupts(step, 300, within_seconds=0.02))
         check(other_graph)
-        print(lost)
         """,
         tmp_path,
     )

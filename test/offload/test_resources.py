@@ -21,15 +21,12 @@ from offload_support import (
     leaf,
     no_cycle_collector,
     offloader_for,
+    pool_live_bytes,
     spill_files,
 )
 from torch_storage_ext import _C
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def pool_live_bytes():
-    return _C.block_pool_stats()[1]
 
 
 @pytest.fixture(autouse=True)

@@ -221,7 +221,7 @@ def test_output_that_inductors_cuda_graphs_watch_stays(device, tmp_path):
 
     offloader = offloader_for(device, tmp_path)
     restored = round_trip(offloader, make, device)
-    assert not watched[0].expired()
+    assert not watched[0].ref.expired()
     assert restored[0].cpu().tolist() == [1.0] * 64
     assert offloader.stats.bytes_kept == {"not owned": 256}
     assert offloader.stats.bytes_offloaded == 256
