@@ -9,6 +9,7 @@ from torch.utils import checkpoint
 
 import torch_storage_ext as tse
 from offload_support import selective_cache_flag
+from sim_device.transformer import Transformer, random_tokens
 
 CAUSES = {
     "logits": "The logits set the peak",
@@ -80,7 +81,10 @@ def test_a_loss_outside_the_block(context):
 @pytest.mark.parametrize("key_value_heads", [2, 1])
 def test_a_key_value_cache(key_value_heads, context):
     model = llama(layers=8, key_value_heads=key_value_heads)
-    assert diagnose(context, model, use_cache=True) == {"cache"}
+    # With one head, torch 2.6 saves only copies of the cache. The report can then see the cache
+    # only if its tensors are large enough for the block pool.
+    batch = 16 if torch.__version__ >= "2.7" else 32
+    assert diagnose(context, model, batch, use_cache=True) == {"cache"}
 
 
 def test_a_model_with_none_of_these_gets_no_advice(context):
@@ -131,12 +135,20 @@ def test_a_step_that_fits():
 # Dynamo hides this warning of its own, unless warnings are errors.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_a_wholly_compiled_model_but_not_compiled_layers():
-    model, offloader = llama(layers=3), tse.ActivationOffloader(window_count=1)
-    whole = torch.compile(model, backend="aot_eager")
-    assert diagnose(offloader, whole) == {"compiled"}
-    for layer in model.model.layers:
+    """The model is our own, because torch 2.6 cannot compile transformers' Llama."""
+    model, offloader = Transformer(layers=3), tse.ActivationOffloader(window_count=1)
+
+    def causes_with(model):
+        for _ in range(2):
+            with offloader:
+                loss = model(random_tokens())
+            loss.backward()
+        return causes_in(offloader)
+
+    assert causes_with(torch.compile(model, backend="aot_eager")) == {"compiled"}
+    for layer in model.layers:
         layer.compile(backend="aot_eager")
-    assert "compiled" not in diagnose(offloader, model)
+    assert "compiled" not in causes_with(model)
     torch.compiler.reset()
 
 

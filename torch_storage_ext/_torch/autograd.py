@@ -27,7 +27,7 @@ def no_torch_function() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
-def no_dispatch_modes() -> AbstractContextManager[object]:
+def no_dispatch() -> AbstractContextManager[object]:
     """A `with` block in which no `__torch_dispatch__` runs, of a mode or of a subclass."""
     return torch._C._DisableTorchDispatch()
 

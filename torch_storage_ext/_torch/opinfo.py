@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_storage_ext._torch.pytree import tree_leaves as tree_leaves
+from torch_storage_ext._torch.pytree import tree_leaves
 from torch_storage_ext._torch.wrappers import defines_torch_dispatch
-from torch_storage_ext._torch.wrappers import without_torch_function as without_torch_function
 
 
 def database() -> list[Any]:

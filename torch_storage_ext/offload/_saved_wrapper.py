@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch import traceable
-from torch_storage_ext._torch.autograd import is_movable_part, no_dispatch_modes, no_torch_function
+from torch_storage_ext._torch.autograd import is_movable_part, no_dispatch, no_torch_function
 from torch_storage_ext._torch.dynamo import outside_dynamo
 
 # Saves an inner tensor, and says whether that may leave.
@@ -30,7 +30,7 @@ class SavedWrapper:
                 self._fixed[name], self._identities[name] = None, id(part)
                 self._saved[name], may_leave = save_part(part)
                 self.may_leave |= may_leave
-        with no_torch_function(), no_dispatch_modes():
+        with no_torch_function(), no_dispatch():
             self._counter = torch.empty(0, device="cpu")
         _C.share_version(self._counter, wrapper)
 

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch_storage_ext import _C
 from torch_storage_ext._native import native
 from torch_storage_ext._torch import schemas
-from torch_storage_ext._torch.autograd import no_dispatch_modes
+from torch_storage_ext._torch.autograd import no_dispatch
 
 
 @native
@@ -47,7 +47,7 @@ def relayout(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None, out:
     wrapper, *others = (*args, *kwargs.values())
     if not _C.is_wrapper_with_layout(wrapper):
         return
-    with no_dispatch_modes():
+    with no_dispatch():
         stand_ins = [_on_meta(x) for x in (wrapper, *others)]
         stand_in = stand_ins[0]
         old_storage = stand_in.untyped_storage()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext._torch import opinfo
+from torch_storage_ext._torch.pytree import tree_leaves
 
 VARIANTS = ("functional", "method", "inplace", "out", "out_empty", "weight")
 
@@ -34,7 +35,7 @@ def seed_torch(*, accelerators: bool) -> None:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in opinfo.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def select_ops(names: Sequence[str] | None) -> list[Any]:

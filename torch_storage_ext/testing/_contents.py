@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_storage_ext._torch import opinfo, traceable
 from torch_storage_ext._torch.memory import element_holders
+from torch_storage_ext._torch.wrappers import without_torch_function
 from torch_storage_ext.storage import const_data_ptr, storage_id
 from torch_storage_ext.testing._calls import tensors_in
 
@@ -74,7 +75,7 @@ def _first_payload(tensor: Tensor) -> Tensor:
     holder = payload(tensor)[0]
     if type(holder) is Tensor:
         return holder
-    with opinfo.without_torch_function():
+    with without_torch_function():
         return holder.as_subclass(Tensor)
 
 

@@ -7,7 +7,7 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
-from torch_storage_ext._torch.opinfo import without_torch_function
+from torch_storage_ext._torch.wrappers import without_torch_function
 from torch_storage_ext.identity import shares_memory
 from torch_storage_ext.testing._contents import holders, named_parts, storage_of
 

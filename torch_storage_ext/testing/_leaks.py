@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torch_storage_ext._torch.op_watcher import OpWatcher, WeakStorage, outside_modes
-from torch_storage_ext._torch.opinfo import tree_leaves, without_torch_function
+from torch_storage_ext._torch.pytree import tree_leaves
+from torch_storage_ext._torch.wrappers import without_torch_function
 from torch_storage_ext.storage import storage_id, storage_use_count
 from torch_storage_ext.testing._contents import holders
 from torch_storage_ext.testing._report import counted

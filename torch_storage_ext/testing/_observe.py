@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext._torch import opinfo
+from torch_storage_ext._torch.pytree import tree_leaves
 from torch_storage_ext.testing._calls import Arguments, Call, tensors_in
 from torch_storage_ext.testing._contents import storage_of
 
@@ -29,7 +30,7 @@ def observe(call: Call, arguments: Arguments, *, compiled: bool = False) -> Obse
     if result is NotImplemented:  # `__rsub__` and its like return this for a TypeError.
         raise NotImplementedError(f"{call.info.name} returned NotImplemented")
     if isinstance(result, tuple | list):
-        leaves = opinfo.tree_leaves(list(result))
+        leaves = tree_leaves(list(result))
         results = {f"result[{index}]": leaf for index, leaf in enumerate(leaves)}
     else:
         results = {"result": result}
