@@ -21,7 +21,8 @@ std::unordered_map<const c10::StorageImpl*, Record*>& records_by_storage() {
 // Inductor's CUDA graphs watch their outputs through weak references, and record later graphs over
 // the memory of one that has died. Its next replay would then overwrite what those graphs hold.
 bool may_belong_to_a_cuda_graph(const c10::Storage& storage) {
-  return compat::has_weak_references(storage) &&
+  const size_t count = compat::weak_reference_count(storage);
+  return count > 0 && count > tracking_reference_count(storage) &&
          PyDict_GetItemString(PyImport_GetModuleDict(), "torch._inductor.cudagraph_trees");
 }
 

@@ -36,9 +36,9 @@ bool is_only_holder(Impl& impl) {
   return count == 1;
 }
 
-inline bool has_weak_references(const c10::Storage& storage) {
+inline size_t weak_reference_count(const c10::Storage& storage) {
   // Strong references count as one weak one together, and this call makes another.
-  return storage.getWeakStorageImpl().weak_use_count() > 2;
+  return storage.getWeakStorageImpl().weak_use_count() - 2;
 }
 
 // An autograd node, by the thread that made it and its number on that thread.

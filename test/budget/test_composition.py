@@ -288,3 +288,27 @@ def test_graph_takes_its_recipes_and_their_copies_with_it(backward, device):
             assert budget.stats.bytes_recomputed > 0
         del loss
         assert bytes_in_use(device) == before
+
+
+@pytest.mark.parametrize("after_the_block", [False, True])
+def test_only_what_cuda_graphs_watch_is_taken_for_theirs(after_the_block, device, tmp_path):
+    """Their outputs are known by a weak reference, and the recorder holds such references too."""
+    from torch._inductor.cudagraph_trees import StorageWeakRefWrapper
+
+    budget = dropping_budget(device, offload=True, directory=tmp_path)
+    x = leaf(device, 32, 64)
+    with budget:
+        watched, other = anchor(x), anchor(x)
+        reference = StorageWeakRefWrapper(watched)
+        derived = other * 2  # Its recipe outlives the block.
+        loss = finish(
+            derived, *(checkpoint(anchor, y, use_reentrant=True) for y in (watched, other))
+        )
+        if not after_the_block:
+            del watched, other
+            budget.synchronize()
+    watched = other = None
+    budget.synchronize()
+    assert not reference.ref.expired()
+    assert budget.stats.bytes_kept["not owned"] == UNIT
+    loss.backward()

@@ -13,7 +13,9 @@
 namespace tse::offload {
 namespace {
 
-// Each entry has a weak reference, which keeps other storages from appearing at its address.
+// Each entry has a weak reference, which keeps other storages from appearing at its address. A
+// value gives that up once it is no longer tracked, or its storage could be taken for a CUDA
+// graph's.
 struct Tracked {
   std::unordered_map<const c10::StorageImpl*, std::shared_ptr<Value>> values;
   std::unordered_multimap<const c10::StorageImpl*, std::weak_ptr<OutsideInput>> outside;
@@ -46,6 +48,7 @@ void sweep_tracked(bool everything) {
     // A record that is ours alone, but has not been seen to be yet, can still be sealed.
     if (const auto record = value->record.lock(); !record || !record->is_sole_owner()) {
       value->spoil();
+      value->storage.reset();
     }
   }
 }
@@ -168,7 +171,7 @@ std::shared_ptr<Value> track(const c10::Storage& storage) {
       Value{storage.getWeakStorageImpl(), address_of(impl), storage.nbytes()});
   compat::set_write_barrier(impl);
   if (const auto overwritten = std::exchange(tracked().values[&impl], value)) {
-    overwritten->storage.reset();  // A storage with weak references may be kept as a CUDA graph's.
+    overwritten->storage.reset();
   }
   return value;
 }
@@ -188,6 +191,13 @@ std::shared_ptr<OutsideInput> track_outside(const c10::Storage& storage, const O
       checksum(storage, operand.start, operand.stop)});
   tracked().outside.emplace(storage.unsafeGetStorageImpl(), input);
   return input;
+}
+
+size_t tracking_reference_count(const c10::Storage& storage) {
+  const auto* key = storage.unsafeGetStorageImpl();
+  const auto [first, last] = tracked().outside.equal_range(key);
+  const auto is_live = [](const auto& entry) { return !entry.second.expired(); };
+  return tracked().values.count(key) + std::count_if(first, last, is_live);
 }
 
 std::shared_ptr<Value> before_write(const c10::Storage& storage) {

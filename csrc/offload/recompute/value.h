@@ -122,6 +122,8 @@ std::shared_ptr<Value> track(const c10::Storage& storage);
 // The last value that the storage was known to hold, intact or not.
 std::shared_ptr<Value> tracked_value(const c10::Storage& storage);
 std::shared_ptr<OutsideInput> track_outside(const c10::Storage& storage, const Operand& operand);
+// How many of the storage's weak references are there only because it is tracked.
+size_t tracking_reference_count(const c10::Storage& storage);
 
 // An op is about to write to the storage. Returns its value, if that was intact until now.
 std::shared_ptr<Value> before_write(const c10::Storage& storage);
