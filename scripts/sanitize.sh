@@ -16,5 +16,10 @@ export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc OMP_NUM_THREADS=1
 "$python" -c "from runpy import run_path; run_path('torch_storage_ext/_build.py')['ensure_binary']()"
 # --capture=sys lets a report reach the terminal. The tests left out depend on malloc, which
 # the sanitizer replaces, or count page faults, to which it adds its own.
-LD_PRELOAD=$preload "$python" -m pytest -q --capture=sys -k "not leak and not flat and not without_faults and not reuse_an_address and not bounds_the_resident" "$@" \
-  test/test_storage*.py test/test_identity.py test/offload test/budget test/subclass
+run_tests() {
+  LD_PRELOAD=$preload "$python" -m pytest -q --capture=sys \
+    -k "not leak and not flat and not without_faults and not reuse_an_address and not bounds_the_resident" "$@"
+}
+run_tests "$@" test/test_storage*.py test/test_identity.py test/offload test/budget test/subclass
+# Only an accelerator reaches the host tier, the pinned pool and the copy streams.
+run_tests "$@" --sim-device test/offload test/budget
