@@ -7,6 +7,7 @@ accelerator does not survive a fork either, so a child that needs one starts a f
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
@@ -77,7 +78,8 @@ def hide_accelerators() -> None:
     """
     for module in (torch.accelerator, torch.cuda, torch.mps, torch.mtia, torch.xpu):
         vars(module).update(is_available=lambda: False, device_count=lambda: 0)
-    vars(torch.backends.mps).update(is_available=lambda: False)
+    # The original is cached, and newer versions of Dynamo read its `__wrapped__` on import.
+    vars(torch.backends.mps).update(is_available=functools.cache(lambda: False))
 
 
 def _cause_of_death(status: int) -> str:
