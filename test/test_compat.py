@@ -182,7 +182,8 @@ def test_model_is_unchanged_outside_a_block(factory):
     assert is_spared(model.output, offloader)
     assert set(vars(model.output)) == attributes
     assert b"torch_storage_ext" not in pickle.dumps(model)
-    scripted, x = torch.jit.script(model), torch.randn(2, 64)
+    scripted = torch.jit._script.script(model)  # No longer public in 2.16.
+    x = torch.randn(2, 64)
     with factory(scripted):
         assert torch.equal(scripted(x), model(x))
 
