@@ -88,7 +88,8 @@ def test_a_key_value_cache(key_value_heads, context):
 
 
 def test_a_model_with_none_of_these_gets_no_advice(context):
-    assert diagnose(context, llama()) == set()
+    # The batch is large, so that the step stands out from the drift of the process's memory.
+    assert diagnose(context, llama(), batch=128) == set()
 
 
 def test_selective_checkpointing_but_not_the_plain_kind(context):
@@ -126,6 +127,20 @@ def test_gradients_at_the_end_of_backward():
     model, budget = llama(layers=4, width=256), tse.MemoryBudget(0, min_bytes=1024)
     model.register_forward_pre_hook(lambda *_: model.zero_grad())
     assert diagnose(budget, model, batch=1) == {"gradients"}
+
+
+def test_a_slight_growth_through_backward_is_not_blamed_on_gradients(context):
+    x, held = torch.ones(1 << 20, requires_grad=True), []
+    for _ in range(2):
+        with context:
+            hidden = x
+            for _ in range(20):
+                hidden = hidden.cumsum(0).sin()
+                hidden.register_hook(lambda _: held.append(torch.ones(1 << 15)))
+            loss = hidden.sum()
+            del hidden
+        torch.autograd.grad(loss, x)
+    assert "gradients" not in causes_in(context)
 
 
 def test_a_step_that_fits():

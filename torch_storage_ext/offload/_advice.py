@@ -162,7 +162,10 @@ def _outside_the_forward_pass(step: DeviceStep) -> str | None:
             "The peak came after the `with` block and before backward reached it. If the loss is "
             "computed there, move it into the block, and look at the size of its logits."
         )
-    if step.peak.phase == BACKWARD and step.peak.number < step.count / 10:
+    # Where every layer needs the same, a slight drift is enough to put the peak in the last one.
+    halfway = max((at.peak_bytes for at in step.timeline if at.number >= step.count / 2), default=0)
+    is_at_the_end = step.peak.phase == BACKWARD and step.peak.number < step.count / 10
+    if is_at_the_end and _is_notable(step, step.peak.peak_bytes - halfway):
         return (
             "The peak came at the end of backward, where gradients fill the memory, so moving more "
             "activations cannot lower it. Train fewer parameters, or shard them."
