@@ -37,7 +37,7 @@ def overheads(make_context, forwards, rounds, clock):
     taken = [[] for _ in forwards]
     for _ in range(WARM_UP_STEPS + rounds):
         for context, forward, seconds in zip(contexts, forwards, taken, strict=True):
-            # A step that follows one of another size is slower. That must not count as plain's time.
+            # A step that follows one of another size is slower, so that one is not timed.
             step_seconds(contextlib.nullcontext(), forward, clock)
             plain = step_seconds(contextlib.nullcontext(), forward, clock)
             seconds.append(step_seconds(context, forward, clock) - plain)
