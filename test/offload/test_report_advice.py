@@ -53,14 +53,20 @@ def causes_in(context):
     return {name for name, words in CAUSES.items() if words in text}
 
 
-def diagnose(context, model, batch=16, **arguments):
+def causes_after_training(context, forward):
     """The process grows by itself in a first step, as code is loaded, so this runs two."""
-    words = tokens(batch)
     for _ in range(2):
         with context:
-            loss = model(input_ids=words, labels=words, **arguments).loss
+            loss = forward()
         loss.backward()
     return causes_in(context)
+
+
+def diagnose(context, model, batch=16, **arguments):
+    words = tokens(batch)
+    return causes_after_training(
+        context, lambda: model(input_ids=words, labels=words, **arguments).loss
+    )
 
 
 def test_the_logits(context):
@@ -152,18 +158,11 @@ def test_a_step_that_fits():
 def test_a_wholly_compiled_model_but_not_compiled_layers():
     """The model is our own, because torch 2.6 cannot compile transformers' Llama."""
     model, offloader = Transformer(layers=3), tse.ActivationOffloader(window_count=1)
-
-    def causes_with(model):
-        for _ in range(2):
-            with offloader:
-                loss = model(random_tokens())
-            loss.backward()
-        return causes_in(offloader)
-
-    assert causes_with(torch.compile(model, backend="aot_eager")) == {"compiled"}
+    whole = torch.compile(model, backend="aot_eager")
+    assert causes_after_training(offloader, lambda: whole(random_tokens())) == {"compiled"}
     for layer in model.layers:
         layer.compile(backend="aot_eager")
-    assert "compiled" not in causes_with(model)
+    assert "compiled" not in causes_after_training(offloader, lambda: model(random_tokens()))
     torch.compiler.reset()
 
 
