@@ -18,6 +18,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_storage_ext as tse
+from comparison.arguments import positive
 from hardware import (
     Hardware,
     argument_parser,
@@ -28,7 +29,6 @@ from hardware import (
     trl_offloader,
 )
 from sim_device import llama
-from torch_storage_ext._comparison.arguments import positive
 from torch_storage_ext.offload._machine import available_host_bytes
 
 MIB, GIB = 2**20, 2**30

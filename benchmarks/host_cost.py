@@ -16,6 +16,7 @@ import time
 import torch
 
 import torch_storage_ext as tse
+from comparison.arguments import positive
 from hardware import (
     Hardware,
     argument_parser,
@@ -24,7 +25,6 @@ from hardware import (
     print_row,
     trl_offloader,
 )
-from torch_storage_ext._comparison.arguments import positive
 
 OPS = 200
 ELEMENTS = 1024

@@ -12,10 +12,10 @@ from concurrent.futures.process import BrokenProcessPool
 
 import psutil
 
-from torch_storage_ext._comparison.arguments import positive
-from torch_storage_ext._comparison.modes import BASELINES, MODES, PLAIN, budget_mode
-from torch_storage_ext._comparison.results import MIB
-from torch_storage_ext._comparison.turns import ModeProcess
+from comparison.arguments import positive
+from comparison.modes import BASELINES, MODES, PLAIN, budget_mode
+from comparison.results import MIB
+from comparison.turns import ModeProcess
 from workloads import chunked_loss, smollm2
 
 # The cap counts address space, while a budget counts resident memory. Threads' stacks and the

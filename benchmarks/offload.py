@@ -13,10 +13,10 @@ import argparse
 
 import torch
 
-from torch_storage_ext._comparison.arguments import positive, share
-from torch_storage_ext._comparison.modes import MODES, budget_mode
-from torch_storage_ext._comparison.results import Run, append_run, read_runs, table
-from torch_storage_ext._comparison.turns import compare
+from comparison.arguments import positive, share
+from comparison.modes import MODES, budget_mode
+from comparison.results import Run, append_run, read_runs, table
+from comparison.turns import compare
 from workloads import WORKLOADS
 
 

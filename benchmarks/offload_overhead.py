@@ -15,8 +15,8 @@ import time
 import torch
 
 import torch_storage_ext as tse
-from torch_storage_ext._comparison.arguments import positive
-from torch_storage_ext._comparison.turns import WARM_UP_STEPS
+from comparison.arguments import positive
+from comparison.turns import WARM_UP_STEPS
 
 OPS = 1000
 OP_ELEMENTS = 256

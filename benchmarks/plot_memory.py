@@ -18,11 +18,11 @@ import matplotlib.pyplot as plt
 import torch
 
 import accelerator
+from comparison.modes import MODES, budget_mode
+from comparison.results import Run, read_runs
+from comparison.turns import compare
 from hardware import Hardware, has_trl, sim_device
 from sim_device import llama
-from torch_storage_ext._comparison.modes import MODES, budget_mode
-from torch_storage_ext._comparison.results import Run, read_runs
-from torch_storage_ext._comparison.turns import compare
 from workloads import WORKLOADS
 
 OUTPUT = Path(__file__).resolve().parent.parent / "docs" / "memory.svg"

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from torch_storage_ext._comparison.language import (
+from comparison.language import (
     DEFAULT_MODEL,
     checkpoint_layers,
     language_loss,
@@ -15,7 +15,7 @@ from torch_storage_ext._comparison.language import (
     silence_transformers,
     with_lora,
 )
-from torch_storage_ext._comparison.trainer import Workload
+from comparison.trainer import Workload
 
 LOSS_CHUNK_TOKENS = 128
 

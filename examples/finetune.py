@@ -16,11 +16,13 @@ import torch
 
 import torch_storage_ext as tse
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benchmarks"))
+
 try:
     import transformers
 
-    from torch_storage_ext._comparison.arguments import positive
-    from torch_storage_ext._comparison.language import (
+    from comparison.arguments import positive
+    from comparison.language import (
         DEFAULT_MODEL,
         language_loss,
         load_model,
@@ -28,9 +30,9 @@ try:
         silence_transformers,
         with_lora,
     )
-    from torch_storage_ext._comparison.modes import budget_mode
-    from torch_storage_ext._comparison.results import MIB, table
-    from torch_storage_ext._comparison.turns import compare
+    from comparison.modes import budget_mode
+    from comparison.results import MIB, table
+    from comparison.turns import compare
 except ModuleNotFoundError as error:
     sys.exit(
         f"This example needs {error.name}. In the project's folder, run: pip install '.[examples]'"

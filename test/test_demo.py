@@ -6,9 +6,8 @@ import pytest
 import torch
 import transformers
 
-from support import ROOT, run_code, run_python
-from torch_storage_ext._comparison.modes import PLAIN, budget_mode
-from torch_storage_ext._comparison.results import (
+from comparison.modes import PLAIN, budget_mode
+from comparison.results import (
     MIB,
     Run,
     Series,
@@ -17,6 +16,7 @@ from torch_storage_ext._comparison.results import (
     read_runs,
     table,
 )
+from support import ROOT, run_code, run_python
 
 DEMO = ROOT / "examples" / "finetune.py"
 
@@ -70,7 +70,7 @@ def test_demo_falls_back_to_random_weights_and_names_bad_input(tmp_path):
         import sys
         sys.path.insert(0, {str(DEMO.parent)!r})
         import finetune
-        from torch_storage_ext._comparison import language
+        from comparison import language
 
         language.DEFAULT_SHAPE["num_hidden_layers"] = 1
         finetune.compare = finetune.table = lambda *arguments, **keywords: ""

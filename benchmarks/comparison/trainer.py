@@ -14,9 +14,9 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from comparison.modes import Mode
+from comparison.results import Step
 from torch_storage_ext import _C
-from torch_storage_ext._comparison.modes import Mode
-from torch_storage_ext._comparison.results import Step
 
 
 class Workload(NamedTuple):

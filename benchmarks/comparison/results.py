@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 
-from torch_storage_ext._comparison.modes import Mode
+from comparison.modes import Mode
 
 MIB = 2**20
 

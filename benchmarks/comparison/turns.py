@@ -11,9 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tqdm import tqdm
 
-from torch_storage_ext._comparison.modes import BASELINES, PLAIN, Mode
-from torch_storage_ext._comparison.results import Series, Step
-from torch_storage_ext._comparison.trainer import Trainer, Workload
+from comparison.modes import BASELINES, PLAIN, Mode
+from comparison.results import Series, Step
+from comparison.trainer import Trainer, Workload
 
 # A budget's first step runs in the least memory, and the block pool needs two more steps to settle.
 WARM_UP_STEPS = 3
@@ -43,7 +43,7 @@ class ModeProcess(ProcessPoolExecutor):
         # The imports take longer than a step, so a fork server does them once. It runs no op, so
         # every mode still starts with a fresh heap.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "torch_storage_ext._comparison.language"])
+        context.set_forkserver_preload([__name__, "comparison.language"])
         super().__init__(1, context)
         self.submit(_start, make_workload, mode, threads, allowed_bytes).result()
 

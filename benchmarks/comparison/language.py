@@ -9,7 +9,7 @@ import peft
 import torch
 import transformers
 
-from torch_storage_ext._comparison.trainer import Workload
+from comparison.trainer import Workload
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SHAPE = {
