@@ -49,7 +49,7 @@ def finalizer(callback: Callable[[], object]) -> object:
     """An object that calls `callback` when it is dropped. See csrc/python/finalizer.h."""
 
 def lease_block_pool() -> object:
-    """An object for whose lifetime the block pool serves. See csrc/offload/arena.h."""
+    """An object for whose lifetime the block pool serves. See csrc/offload/memory/arena.h."""
 
 def block_pool_stats() -> tuple[bool, int, int]:
     """Whether the pool is serving, and its live and cached bytes."""
@@ -62,7 +62,7 @@ def trim_block_pool(keep_cached_bytes: int) -> None:
 
 # csrc/python/engine_bindings.cpp
 class Engine:
-    """See csrc/offload/engine.h."""
+    """See csrc/offload/engine/engine.h."""
 
     def __init__(self, setup: object) -> None: ...
     def enter(self) -> None: ...

@@ -1,11 +1,11 @@
 // The offloading engine, as Python sees it. torch_storage_ext/_C.pyi describes each name.
 #include <torch/csrc/DynamicTypes.h>
 
-#include "../offload/engine.h"
-#include "../offload/python_calls.h"
-#include "../offload/tiers/copy_stream.h"
 #include "bindings.h"
 #include "convert.h"
+#include "offload/base/python_calls.h"
+#include "offload/engine/engine.h"
+#include "offload/tiers/copy_stream.h"
 
 namespace tse::python {
 namespace {

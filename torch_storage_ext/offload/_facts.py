@@ -1,6 +1,6 @@
 """What the engine recorded about one device's step, for the report and its advice.
 
-The three classes mirror the structs in csrc/offload/journal.h, which explains every field.
+The three classes mirror the structs in csrc/offload/report/journal.h, which explains every field.
 """
 
 import functools

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "../python_calls.h"
-#include "../raw_tensors.h"
-#include "../torch_internals.h"
+#include "offload/base/python_calls.h"
+#include "offload/base/raw_tensors.h"
+#include "offload/base/torch_internals.h"
 
 namespace tse::offload {
 

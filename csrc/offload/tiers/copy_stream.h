@@ -20,7 +20,7 @@
 
 #include <c10/core/Event.h>
 
-#include "../process.h"
+#include "offload/base/process.h"
 #include "pinned_pool.h"
 
 namespace tse::offload {

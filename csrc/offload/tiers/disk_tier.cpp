@@ -1,8 +1,8 @@
 #include "disk_tier.h"
 
-#include "../../storage.h"
-#include "../python_calls.h"
-#include "../raw_tensors.h"
+#include "offload/base/python_calls.h"
+#include "offload/base/raw_tensors.h"
+#include "storage.h"
 
 namespace tse::offload {
 namespace {

@@ -1,9 +1,9 @@
 // The engine's side of the disk. The files and the I/O thread are in offload/_disk/.
 #pragma once
 
-#include "../process.h"
-#include "../stats.h"
-#include "tier.h"
+#include "offload/base/process.h"
+#include "offload/core/tier.h"
+#include "offload/report/stats.h"
 
 namespace tse::offload {
 

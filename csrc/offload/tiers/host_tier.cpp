@@ -1,9 +1,9 @@
 #include "host_tier.h"
 
-#include "../../storage.h"
-#include "../python_calls.h"
-#include "../raw_tensors.h"
 #include "copy_stream.h"
+#include "offload/base/python_calls.h"
+#include "offload/base/raw_tensors.h"
+#include "storage.h"
 
 namespace tse::offload {
 

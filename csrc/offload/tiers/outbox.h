@@ -3,8 +3,8 @@
 
 #include <deque>
 
-#include "../wait_timer.h"
-#include "tier.h"
+#include "offload/core/tier.h"
+#include "offload/report/wait_timer.h"
 
 namespace tse::offload {
 

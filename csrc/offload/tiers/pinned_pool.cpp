@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "../process.h"
-#include "../python_calls.h"
-#include "../torch_internals.h"
+#include "offload/base/process.h"
+#include "offload/base/python_calls.h"
+#include "offload/base/torch_internals.h"
 
 namespace tse::offload {
 

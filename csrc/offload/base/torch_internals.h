@@ -14,7 +14,7 @@
 #include <array>
 #include <cstring>
 
-#include "../torch_compat.h"
+#include "torch_compat.h"
 
 #if TSE_TORCH_AT_LEAST(2, 9)
 #include <ATen/core/CachingHostAllocator.h>

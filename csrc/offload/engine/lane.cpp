@@ -1,6 +1,6 @@
 #include "lane.h"
 
-#include "saved_tensor.h"
+#include "offload/core/saved_tensor.h"
 
 namespace tse::offload {
 

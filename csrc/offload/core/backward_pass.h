@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "torch_internals.h"
+#include "offload/base/torch_internals.h"
 
 namespace tse::offload {
 

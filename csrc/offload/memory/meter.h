@@ -1,7 +1,7 @@
 // Measures how much memory one device uses over a training step.
 #pragma once
 
-#include "record.h"
+#include "offload/core/record.h"
 
 namespace tse::offload {
 

@@ -2,8 +2,8 @@
 
 #include <unordered_map>
 
-#include "../storage.h"
-#include "python_calls.h"
+#include "offload/base/python_calls.h"
+#include "storage.h"
 
 namespace tse::offload {
 namespace {

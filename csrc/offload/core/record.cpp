@@ -3,10 +3,10 @@
 #include <thread>
 #include <unordered_map>
 
-#include "journal.h"
-#include "raw_tensors.h"
-#include "recompute/checksum.h"
-#include "recompute/value.h"
+#include "offload/base/raw_tensors.h"
+#include "offload/rebuild/checksum.h"
+#include "offload/rebuild/value.h"
+#include "offload/report/journal.h"
 
 namespace tse::offload {
 namespace {

@@ -1,7 +1,7 @@
 #include "wait_timer.h"
 
-#include "tiers/copy_stream.h"
-#include "torch_internals.h"
+#include "offload/base/torch_internals.h"
+#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 

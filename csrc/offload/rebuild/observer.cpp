@@ -3,8 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 
-#include "../../python/finalizer.h"
-#include "../saved_tensor.h"
+#include "offload/core/saved_tensor.h"
+#include "python/finalizer.h"
 
 namespace tse::offload {
 namespace {

@@ -6,9 +6,9 @@
 #include <limits>
 #include <unordered_map>
 
-#include "../raw_tensors.h"
 #include "checksum.h"
 #include "observer.h"
+#include "offload/base/raw_tensors.h"
 
 namespace tse::offload {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <c10/core/StreamGuard.h>
 
-#include "../raw_tensors.h"
-#include "../tiers/copy_stream.h"
 #include "checksum.h"
 #include "observer.h"
+#include "offload/base/raw_tensors.h"
+#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 namespace {

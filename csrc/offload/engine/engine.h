@@ -1,10 +1,10 @@
 // The saved-tensor hooks behind `ActivationOffloader` and `MemoryBudget`.
 #pragma once
 
-#include "prefetcher.h"
-#include "recompute/observer.h"
-#include "saved_tensor.h"
-#include "tiers/host_tier.h"
+#include "offload/core/prefetcher.h"
+#include "offload/core/saved_tensor.h"
+#include "offload/rebuild/observer.h"
+#include "offload/tiers/host_tier.h"
 
 namespace tse::offload {
 

@@ -1,8 +1,8 @@
 // One device's part of an engine.
 #pragma once
 
-#include "journal.h"
-#include "tiers/outbox.h"
+#include "offload/report/journal.h"
+#include "offload/tiers/outbox.h"
 
 namespace tse::offload {
 

@@ -6,7 +6,7 @@
 #include <deque>
 #include <optional>
 
-#include "process.h"
+#include "offload/base/process.h"
 
 namespace tse::offload {
 

@@ -1,8 +1,8 @@
 #include "recorder.h"
 
-#include "../../storage.h"
-#include "../saved_tensor.h"
-#include "../tiers/copy_stream.h"
+#include "offload/core/saved_tensor.h"
+#include "offload/tiers/copy_stream.h"
+#include "storage.h"
 
 namespace tse::offload {
 namespace {

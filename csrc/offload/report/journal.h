@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "meter.h"
+#include "offload/memory/meter.h"
 #include "wait_timer.h"
 
 namespace tse::offload {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "python_calls.h"
+#include "offload/base/python_calls.h"
 
 namespace tse::offload {
 

@@ -6,9 +6,9 @@
 
 #include <cmath>
 
-#include "../backward_pass.h"
-#include "../raw_tensors.h"
-#include "../tiers/copy_stream.h"
+#include "offload/base/raw_tensors.h"
+#include "offload/core/backward_pass.h"
+#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backward_pass.h"
-#include "lane.h"
+#include "offload/engine/lane.h"
 
 namespace tse::offload {
 

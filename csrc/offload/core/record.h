@@ -4,10 +4,10 @@
 #include <map>
 #include <vector>
 
-#include "process.h"
-#include "stats.h"
-#include "tiers/tier.h"
-#include "torch_internals.h"
+#include "offload/base/process.h"
+#include "offload/base/torch_internals.h"
+#include "offload/report/stats.h"
+#include "tier.h"
 #include "watchlist.h"
 
 namespace tse::offload {

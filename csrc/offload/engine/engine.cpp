@@ -4,10 +4,10 @@
 #include <torch/csrc/Device.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "arena.h"
-#include "backward_pass.h"
 #include "budget_lane.h"
-#include "python_calls.h"
+#include "offload/base/python_calls.h"
+#include "offload/core/backward_pass.h"
+#include "offload/memory/arena.h"
 
 namespace tse::offload {
 namespace {

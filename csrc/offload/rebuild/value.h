@@ -26,7 +26,7 @@
 
 #include <array>
 
-#include "../record.h"
+#include "offload/core/record.h"
 
 namespace tse::offload {
 

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "arena.h"
-#include "python_calls.h"
-#include "recompute/recorder.h"
-#include "tiers/copy_stream.h"
+#include "offload/base/python_calls.h"
+#include "offload/memory/arena.h"
+#include "offload/rebuild/recorder.h"
+#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 namespace {

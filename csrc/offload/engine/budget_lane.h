@@ -2,8 +2,8 @@
 #pragma once
 
 #include "lane.h"
-#include "recompute/costs.h"
-#include "recompute/program.h"
+#include "offload/rebuild/costs.h"
+#include "offload/rebuild/program.h"
 
 namespace tse::offload {
 

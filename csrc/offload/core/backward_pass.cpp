@@ -3,7 +3,7 @@
 #include <map>
 #include <queue>
 
-#include "process.h"
+#include "offload/base/process.h"
 
 namespace tse::offload {
 namespace {
