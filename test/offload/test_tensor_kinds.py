@@ -45,24 +45,24 @@ def test_view_comes_back_with_its_layout(view, device, tmp_path):
     assert_identical(restored.cpu(), view(base).cpu())
 
 
-def test_views_of_one_storage_are_copied_once_and_only_where_used(device, tmp_path):
+def test_views_of_one_storage_are_copied_once_with_all_the_bytes_around_them(device, tmp_path):
     def views():
         base = torch.arange(100_000.0).to(device)
         return base[1000:2000], base[1500:3000], base[1000:2000]
 
     offloader = offloader_for(device, tmp_path)
     first, second, _ = round_trip(offloader, views, device)
-    assert offloader.stats.bytes_offloaded == offloader.stats.bytes_restored == 2000 * 4
+    assert offloader.stats.bytes_offloaded == offloader.stats.bytes_restored == 100_000 * 4
     assert_expected_inline(
         describe_aliasing(first=first, second=second),
         """\
-storage 0, 12000 bytes
+storage 0, 400000 bytes
   first: float32[1000] strides (1) offset 1000
   second: float32[1500] strides (1) offset 1500
 first shares memory with second
 """,
     )
-    assert_identical(second.cpu(), torch.arange(1500.0, 3000.0))
+    assert_identical(second.as_strided([100_000], [1], 0).cpu(), torch.arange(100_000.0))
 
 
 def test_subclass_with_only_a_torch_function_is_offloaded(tmp_path):
@@ -180,7 +180,7 @@ def test_wrapper_tensor_is_offloaded_through_its_inner_tensor(device, tmp_path):
 
     offloader = offloader_for(device, tmp_path)
     assert_same_as_plain(run, offloader)
-    assert offloader.stats.bytes_restored == (63 + 56) * 4
+    assert offloader.stats.bytes_restored == (64 + 56) * 4
 
 
 def test_in_place_edit_of_an_offloaded_wrapper_raises(device, tmp_path):

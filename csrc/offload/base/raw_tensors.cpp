@@ -25,10 +25,10 @@ at::Tensor tensor_on(
   return tensor;
 }
 
-c10::Storage clone_range(const c10::Storage& storage, size_t start, size_t stop) {
+c10::Storage clone_storage(const c10::Storage& storage) {
   const OwnOps own;
-  auto clone = allocate_storage(storage.device(), stop);
-  byte_tensor(clone, start, stop - start).copy_(byte_tensor(storage, start, stop - start));
+  auto clone = allocate_storage(storage.device(), storage.nbytes());
+  byte_tensor(clone, 0, storage.nbytes()).copy_(byte_tensor(storage, 0, storage.nbytes()));
   return clone;
 }
 

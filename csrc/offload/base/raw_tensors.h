@@ -18,7 +18,6 @@ inline at::Tensor byte_tensor(const c10::Storage& storage, size_t start, size_t 
   return tensor_on(storage, at::kByte, {int64_t(nbytes)}, {1}, int64_t(start));
 }
 
-// A new storage of `stop` bytes that has a copy of the range at the same offset.
-c10::Storage clone_range(const c10::Storage& storage, size_t start, size_t stop);
+c10::Storage clone_storage(const c10::Storage& storage);
 
 }  // namespace tse::offload

@@ -10,7 +10,7 @@ size_t prune(std::vector<std::weak_ptr<Record>>& records, Predicate stays) {
   for (const auto& weak : std::exchange(records, {})) {
     if (const auto record = weak.lock(); record && stays(*record)) {
       records.push_back(weak);
-      nbytes += record->stop;
+      nbytes += record->nbytes;
     }
   }
   return nbytes;
@@ -106,7 +106,7 @@ void Prefetcher::prefetch() {
       if (record->state != State::kAway) {
         continue;
       }
-      nbytes += record->stop;
+      nbytes += record->nbytes;
       const bool urgent = prefetched_ < next_ + 3 * reach.expected_saves / 2;
       if (!reach.window.admits(arriving_.size() + 1, nbytes) || !start(*record, urgent)) {
         return stage();
@@ -116,7 +116,7 @@ void Prefetcher::prefetch() {
 }
 
 bool Prefetcher::start(Record& record, bool urgent) {
-  if (!lane->admit(record.stop, urgent) || record.state != State::kAway || record.is_claimed) {
+  if (!lane->admit(record.nbytes, urgent) || record.state != State::kAway || record.is_claimed) {
     return false;
   }
   const Claim claim(record);
@@ -145,7 +145,7 @@ void Prefetcher::stage() {
         continue;
       }
       staged.push_back(record);
-      if (window->admits(staged.size(), nbytes += record->stop)) {
+      if (window->admits(staged.size(), nbytes += record->nbytes)) {
         const Claim claim(*record);
         record->copy->stage();
       }

@@ -33,7 +33,7 @@ bool can_leave(const Record& record) {
   // Shared, mapped, pinned and copy-on-write host memory all come with a context of their own.
   const bool is_simple = storage.device_type() != c10::kCPU || data.get() == data.get_context();
   return storage.allocator() != nullptr && data.get() != nullptr && is_simple &&
-         storage.nbytes() >= record.stop && !may_belong_to_a_cuda_graph(record.storage);
+         storage.nbytes() == record.nbytes && !may_belong_to_a_cuda_graph(record.storage);
 }
 
 int64_t records_made = 0;
@@ -56,7 +56,7 @@ int64_t Record::newest_position() {
 }
 
 Record::Record(std::shared_ptr<Ledger> owner, size_t size)
-    : ledger(std::move(owner)), nbytes(size), position(++records_made), start(size) {
+    : ledger(std::move(owner)), nbytes(size), position(++records_made) {
   ledger->enter(*this);
 }
 
@@ -113,8 +113,7 @@ c10::Storage Record::surrender() {
   const auto loaded = load();
   const Claim claim(*this);
   if (const auto readers = std::exchange(pin, {}).lock()) {
-    auto clone = make(ledger, clone_range(loaded, start, stop));
-    clone->cover(start, stop);
+    auto clone = make(ledger, clone_storage(loaded));
     clone->checks_ = checks_;
     readers->record = std::move(clone);
   }

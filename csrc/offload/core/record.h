@@ -67,7 +67,7 @@ struct SourcePin {
 // ~~~~~~~~~~~~~~~~~~~~~
 // A storage leaves only when its record is all that holds it. Before that, a copy would free
 // nothing, so parameters, buffers, inputs and caches stay, with no list of them. After that, nobody
-// can save it again or write to it, so it is copied once, and only the range in use. Leaving is
+// can save it again or write to it, so it is copied once. Leaving is
 // just dropping our reference. Were the count ever wrong, memory would stay in use, but none would
 // be freed under its user.
 //
@@ -110,11 +110,6 @@ struct Record : std::enable_shared_from_this<Record> {
     return progress && expected_until && progress->place <= *expected_until;
   }
 
-  void cover(size_t from, size_t to) {
-    start = std::min(start, from);
-    stop = std::max(stop, to);
-  }
-
   // Brings the bytes back if they are not here, ready for the current stream.
   c10::Storage load();
   // `load` for a reader that is not trusted. See Note [Handing a storage back].
@@ -129,7 +124,6 @@ struct Record : std::enable_shared_from_this<Record> {
   const std::shared_ptr<Ledger> ledger;
   const size_t nbytes;
   const int64_t position;  // Records are numbered in the order that they were made.
-  size_t start, stop = 0;  // The byte range that is in use.
 
   State state = State::kShared;  // Only the ledger changes these two.
   int rank = kUnranked;

@@ -123,9 +123,6 @@ void Contents::stop_following() {
       std::exchange(tensor_, {});
     }
   } else if (is_plain_dense(impl) && is_same_storage(impl.unsafe_storage(), record_->storage)) {
-    if (const auto [start, stop] = byte_range(impl); start < stop) {
-      record_->cover(start, stop);
-    }
     layout_ = alias_on(impl, {});
     std::exchange(tensor_, {});
   }

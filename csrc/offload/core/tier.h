@@ -42,9 +42,9 @@ struct Arrival {
   std::function<void(const c10::Storage&)> prepare_use;
 };
 
-// A byte range of one storage, held by a tier. Dropping it stops its transfers and frees all that
-// it holds. The bytes come back at their old offset in a new storage, as often as they are asked
-// for. While the original is still on its way out, that is what comes back.
+// The bytes of one storage, held by a tier. Dropping it stops its transfers and frees all that it
+// holds. The bytes come back in a new storage, as often as they are asked for. While the original
+// is still on its way out, that is what comes back.
 class Copy : public Departure {
  public:
   // Says that `prefetch` will be called soon.
@@ -62,8 +62,9 @@ class Tier {
   explicit Tier(Window in_flight) : window(in_flight) {}
   virtual ~Tier() = default;
 
-  // Starts copying a range of bytes, and keeps the storage alive until that is finished.
-  virtual std::shared_ptr<Copy> store(const c10::Storage& storage, size_t start, size_t stop) = 0;
+  // Starts copying a storage, and keeps it alive until that is finished. It is copied whole,
+  // because whoever reads a view of it can reach every byte.
+  virtual std::shared_ptr<Copy> store(const c10::Storage& storage) = 0;
   // Called as each tensor is saved, on the stream that it is saved on.
   virtual void note_save() {}
   // Called as a forward pass begins, to give back what earlier ones left unused.

@@ -208,7 +208,6 @@ std::shared_ptr<Contents> Engine::save_dense(
     record = Record::make(lane->ledger, storage);
   }
   if (!stays) {
-    record->cover(start, stop);
     if (!record->kept_as) {
       record->count_as(Reason::kInUse);
     }

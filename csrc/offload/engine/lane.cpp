@@ -87,7 +87,7 @@ void Lane::send_away(Record& record, double due_seconds) {
   try {
     if (!record.can_come_back()) {
       const ProfilerRange range("torch_storage_ext::offload");
-      record.copy = tier->store(record.storage, record.start, record.stop);
+      record.copy = tier->store(record.storage);
       outbox_.add(record.copy, record.nbytes, due_seconds, record.weak_from_this());
     }
   } catch (...) {

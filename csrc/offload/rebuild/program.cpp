@@ -32,9 +32,7 @@ void keep_for_stream(const c10::Storage& storage, c10::Stream stream) {
 }
 
 bool can_be_source(const Record& source, const Record& dropped, const Operand& operand) {
-  const bool has_range =
-      !source.copy || (source.start <= operand.start && operand.stop <= source.stop);
-  return source.ledger == dropped.ledger && source.state != State::kFixed && has_range &&
+  return source.ledger == dropped.ledger && source.state != State::kFixed &&
          source.value == operand.value && operand.value->is_intact();
 }
 
@@ -60,12 +58,9 @@ bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t d
         if (!is_held) {
           return false;
         }
-        auto& range = draft.sources[bound->index];
-        range.start = std::min(range.start, operand.start);
-        range.stop = std::max(range.stop, operand.stop);
       } else if (!bound && is_held) {
         draft.bindings.push_back({operand.value.get(), true, draft.sources.size(), 0});
-        draft.sources.push_back({source, operand.start, operand.stop});
+        draft.sources.push_back(source);
         draft.must_wait |= !operand.value->is_sealed || source->is_claimed;
       } else if (!bound && !add_steps(draft, dropped, *operand.value, depth + 1)) {
         return false;
@@ -80,14 +75,6 @@ bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t d
   return true;
 }
 
-std::vector<std::shared_ptr<Record>> all_sources(const Draft& draft) {
-  std::vector<std::shared_ptr<Record>> records;
-  for (const auto& source : draft.sources) {
-    records.push_back(source.record);
-  }
-  return with_sources(std::move(records));
-}
-
 class Program final : public Rebuilder {
  public:
   Program(const Record& record, Draft draft)
@@ -96,8 +83,7 @@ class Program final : public Rebuilder {
         last_readers_(steps_.size(), steps_.size()),
         seconds_(draft.seconds),
         nbytes_(record.nbytes) {
-    for (const auto& [source, start, stop] : draft.sources) {
-      source->cover(start, stop);
+    for (const auto& source : draft.sources) {
       auto pin = source->pin.lock();
       pins_.push_back(pin ? pin : std::make_shared<SourcePin>(SourcePin{source}));
       source->pin = pins_.back();
@@ -269,7 +255,7 @@ class Program final : public Rebuilder {
                                   : results[bound.index][bound.output].toTensor().storage();
         // What an op overwrites is never a source, as its storage no longer holds it.
         if (recipe.op->is_in_place && operand.argument == 0 && last_readers_[bound.index] > step) {
-          storage = clone_range(storage, 0, storage.nbytes());
+          storage = clone_storage(storage);
         }
       }
       auto tensor = tensor_on(storage, operand.dtype, operand.sizes, operand.strides, offset);
@@ -323,7 +309,7 @@ std::optional<Draft> draft_program(const Record& record) {
     }
   }
   draft.chain = {record.nbytes, 1};
-  for (const auto& source : all_sources(draft)) {
+  for (const auto& source : with_sources(draft.sources)) {
     if (source->state == State::kDropped) {
       if (!source->rebuilder->has_its_inputs()) {
         return std::nullopt;
@@ -337,7 +323,7 @@ std::optional<Draft> draft_program(const Record& record) {
 
 void drop(Record& record, Draft draft) {
   const Claim claim(record);
-  for (const auto& source : all_sources(draft)) {
+  for (const auto& source : with_sources(draft.sources)) {
     if (source->state != State::kDropped) {
       auto& most = source->dependents;
       most.nbytes = std::max(most.nbytes, draft.chain.nbytes + record.dependents.nbytes);

@@ -14,13 +14,9 @@ struct Draft {
     size_t index;
     size_t output;
   };
-  struct Source {
-    std::shared_ptr<Record> record;
-    size_t start, stop;
-  };
 
   std::vector<std::shared_ptr<const Recipe>> steps;  // The last gives the record.
-  std::vector<Source> sources;
+  std::vector<std::shared_ptr<Record>> sources;
   std::vector<Binding> bindings;
   double seconds = 0;      // Sources that are dropped too are rebuilt anyway, and do not count.
   bool is_heavy = false;   // It has a matrix product, a convolution or attention.

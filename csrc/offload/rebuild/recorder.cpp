@@ -142,7 +142,6 @@ void hold_smaller_source(Record& record) {
   if (storage && !(record.stand_in = Record::holding(storage))) {
     record.stand_in = Record::make(record.ledger, storage);
     record.stand_in->is_stand_in = true;
-    record.stand_in->cover(operand.start, operand.stop);
     record.ledger->stand_in_bytes += record.stand_in->nbytes;
     link_value(*record.stand_in);
   }

@@ -55,16 +55,14 @@ void CopyStream::note_compute_stream() {
   }
 }
 
-std::shared_ptr<Transfer> CopyStream::copy_out(
-    const c10::Storage& source, size_t start, const HostBuffer& to) {
+std::shared_ptr<Transfer> CopyStream::copy_out(const c10::Storage& source, const HostBuffer& to) {
   note_compute_stream();
-  return copy(source, start, to, /*out=*/true, compute_streams_);
+  return copy(source, to, /*out=*/true, compute_streams_);
 }
 
-std::shared_ptr<Transfer> CopyStream::copy_in(
-    const c10::Storage& to, size_t start, const HostBuffer& source) {
+std::shared_ptr<Transfer> CopyStream::copy_in(const c10::Storage& to, const HostBuffer& source) {
   const auto owner = compute_stream();
-  return copy(to, start, source, /*out=*/false, owner ? Streams{*owner} : Streams{});
+  return copy(to, source, /*out=*/false, owner ? Streams{*owner} : Streams{});
 }
 
 void prepare_use(const c10::Storage& storage, const c10::Event* filled, c10::Stream owner) {
@@ -115,13 +113,10 @@ std::shared_ptr<c10::Event> CopyStream::record(c10::Stream stream) {
 }
 
 std::shared_ptr<Transfer> CopyStream::copy(
-    const c10::Storage& storage,
-    size_t start,
-    const HostBuffer& buffer,
-    bool out,
-    Streams waiters) {
+    const c10::Storage& storage, const HostBuffer& buffer, bool out, Streams waiters) {
   const OwnOps own;
   const auto copy_pieces = [&](bool non_blocking) {
+    size_t start = 0;
     for (const auto& piece : buffer.pieces) {
       const auto on_host = byte_tensor(piece.slab, piece.start, piece.nbytes);
       const auto on_device = byte_tensor(storage, start, piece.nbytes);

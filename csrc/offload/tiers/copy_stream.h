@@ -56,10 +56,9 @@ class CopyStream {
 
   void note_compute_stream();
 
-  std::shared_ptr<Transfer> copy_out(
-      const c10::Storage& source, size_t start, const HostBuffer& to);
+  std::shared_ptr<Transfer> copy_out(const c10::Storage& source, const HostBuffer& to);
   // The current stream must have just allocated the destination.
-  std::shared_ptr<Transfer> copy_in(const c10::Storage& to, size_t start, const HostBuffer& source);
+  std::shared_ptr<Transfer> copy_in(const c10::Storage& to, const HostBuffer& source);
 
   // A Python callable that blocks until the copies so far have finished with their host buffers.
   py::object idle_point();
@@ -86,11 +85,7 @@ class CopyStream {
 
   std::shared_ptr<c10::Event> record(c10::Stream stream);
   std::shared_ptr<Transfer> copy(
-      const c10::Storage& storage,
-      size_t start,
-      const HostBuffer& buffer,
-      bool out,
-      Streams waiters);
+      const c10::Storage& storage, const HostBuffer& buffer, bool out, Streams waiters);
 
   bool has_streams_ = true;
   std::optional<c10::Stream> stream_;

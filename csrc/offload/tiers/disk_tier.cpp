@@ -19,18 +19,16 @@ py::tuple to_python(HostBytes bytes) {
   return py::make_tuple(owner, pieces);
 }
 
-HostBytes bytes_of(const c10::Storage& storage, size_t start, size_t stop) {
+HostBytes bytes_of(const c10::Storage& storage) {
   auto* data = reinterpret_cast<char*>(address(storage, Access::kRead));
-  return {std::make_shared<c10::Storage>(storage), {{data + start, stop - start}}};
+  return {std::make_shared<c10::Storage>(storage), {{data, storage.nbytes()}}};
 }
 
 class DiskCopy final : public Copy {
  public:
-  DiskCopy(
-      const py::object& disk, const c10::Storage& storage, size_t start, size_t stop, Stats stats)
-      : spill_(disk, bytes_of(storage, start, stop), start, py::none()),
-        start_(start),
-        stop_(stop),
+  DiskCopy(const py::object& disk, const c10::Storage& storage, Stats stats)
+      : spill_(disk, bytes_of(storage), py::none()),
+        nbytes_(storage.nbytes()),
         stats_(std::move(stats)) {}
 
   bool is_done() override {
@@ -53,10 +51,10 @@ class DiskCopy final : public Copy {
       arriving_ = *std::static_pointer_cast<c10::Storage>(source);
       return true;
     }
-    auto storage = allocate_storage(c10::kCPU, stop_);
-    reading_ = spill_.start_read(bytes_of(storage, start_, stop_), py::none());
+    auto storage = allocate_storage(c10::kCPU, nbytes_);
+    reading_ = spill_.start_read(bytes_of(storage), py::none());
     arriving_ = std::move(storage);
-    stats_.add(Total::kRestored, stop_ - start_);
+    stats_.add(Total::kRestored, nbytes_);
     return true;
   }
 
@@ -76,7 +74,7 @@ class DiskCopy final : public Copy {
 
  private:
   Spill spill_;
-  const size_t start_, stop_;
+  const size_t nbytes_;
   const Stats stats_;
   c10::Storage arriving_;
   py::object reading_;  // Fills `arriving_`, unless that is the original.
@@ -87,9 +85,9 @@ class DiskTier final : public Tier {
   DiskTier(py::object disk, Window window, Stats stats)
       : Tier(window), disk_(std::move(disk)), stats_(std::move(stats)) {}
 
-  std::shared_ptr<Copy> store(const c10::Storage& storage, size_t start, size_t stop) override {
-    stats_.add(Total::kOffloaded, stop - start);
-    return std::make_shared<DiskCopy>(disk_, storage, start, stop, stats_);
+  std::shared_ptr<Copy> store(const c10::Storage& storage) override {
+    stats_.add(Total::kOffloaded, storage.nbytes());
+    return std::make_shared<DiskCopy>(disk_, storage, stats_);
   }
 
   double seconds_per_byte() override {
@@ -103,10 +101,9 @@ class DiskTier final : public Tier {
 
 }  // namespace
 
-Spill::Spill(
-    const py::object& disk, HostBytes source, size_t skew, const py::object& wait_for_device)
+Spill::Spill(const py::object& disk, HostBytes source, const py::object& wait_for_device)
     : source_(source.owner),
-      spill_(disk.attr(interned("write"))(to_python(std::move(source)), skew, wait_for_device)) {}
+      spill_(disk.attr(interned("write"))(to_python(std::move(source)), wait_for_device)) {}
 
 bool Spill::is_done() {
   return source_.expired() || spill_.attr(interned("is_done"))().cast<bool>();

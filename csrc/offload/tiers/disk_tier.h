@@ -16,9 +16,8 @@ struct HostBytes {
 // A run of bytes that is in a spill file, or on its way there. Dropping it stops the write.
 class Spill final : public Departure {
  public:
-  // `skew` is where the bytes will lie in the aligned memory that they are read into. Unless it is
-  // None, the I/O thread calls `wait_for_device` before it touches the memory.
-  Spill(const py::object& disk, HostBytes source, size_t skew, const py::object& wait_for_device);
+  // Unless it is None, the I/O thread calls `wait_for_device` before it touches the memory.
+  Spill(const py::object& disk, HostBytes source, const py::object& wait_for_device);
 
   bool is_done() override;
   void finish() override;

@@ -23,13 +23,12 @@ struct HostLink {
 // Bytes in a host buffer or, once spilled, on disk with a buffer only while they are staged.
 class HostCopy final : public Copy {
  public:
-  HostCopy(std::shared_ptr<HostLink> link, const c10::Storage& storage, size_t start, size_t stop)
-      : nbytes(stop - start),
+  HostCopy(std::shared_ptr<HostLink> link, const c10::Storage& storage)
+      : nbytes(storage.nbytes()),
         ticket(++link->host->admitted),
         link_(std::move(link)),
-        start_(start),
         buffer_(link_->allocate(nbytes)),
-        leaving_(link_->stream.copy_out(storage, start, *buffer_)) {}
+        leaving_(link_->stream.copy_out(storage, *buffer_)) {}
 
   ~HostCopy() override {
     leave_host();
@@ -42,8 +41,8 @@ class HostCopy final : public Copy {
 
   void spill() {
     auto& host = *link_->host;
-    auto spill = std::make_shared<Spill>(
-        host.open_disk(), host_bytes(buffer_), 0, link_->stream.idle_point());
+    auto spill =
+        std::make_shared<Spill>(host.open_disk(), host_bytes(buffer_), link_->stream.idle_point());
     host.to_disk.add(spill, nbytes);
     host.has_spilled = true;
     spill_ = std::move(spill);
@@ -121,9 +120,9 @@ class HostCopy final : public Copy {
         "this activation was offloaded by the process that this one was forked from");
     const auto buffer = buffer_ ? buffer_ : unstage(wait);
     if (buffer) {
-      const auto storage = allocate_storage(link_->stream.device, start_ + nbytes);
+      const auto storage = allocate_storage(link_->stream.device, nbytes);
       owner_ = link_->stream.compute_stream();
-      arriving_ = link_->stream.copy_in(storage, start_, *buffer);
+      arriving_ = link_->stream.copy_in(storage, *buffer);
       link_->stats.add(Total::kRestored, nbytes);
     }
     return buffer != nullptr;
@@ -142,7 +141,6 @@ class HostCopy final : public Copy {
   }
 
   const std::shared_ptr<HostLink> link_;
-  const size_t start_;
   const Birthplace birthplace_;
   std::shared_ptr<HostBuffer> buffer_;
   std::shared_ptr<Transfer> leaving_, arriving_;
@@ -158,8 +156,8 @@ class HostTier final : public Tier {
  public:
   HostTier(Window window, std::shared_ptr<HostLink> link) : Tier(window), link_(std::move(link)) {}
 
-  std::shared_ptr<Copy> store(const c10::Storage& storage, size_t start, size_t stop) override {
-    auto copy = std::make_shared<HostCopy>(link_, storage, start, stop);
+  std::shared_ptr<Copy> store(const c10::Storage& storage) override {
+    auto copy = std::make_shared<HostCopy>(link_, storage);
     link_->stats.add(Total::kOffloaded, copy->nbytes);
     auto& host = *link_->host;
     host.copies.emplace(copy->ticket, copy);

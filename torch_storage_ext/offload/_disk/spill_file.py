@@ -89,14 +89,13 @@ class SpillFile:
     def is_open(self) -> bool:
         return not self._file.closed
 
-    def reserve(self, nbytes: int, skew: int) -> tuple[int, object]:
-        """A position, `skew` past an aligned one, and an object whose death releases the space."""
+    def reserve(self, nbytes: int) -> tuple[int, object]:
+        """An aligned position, and an object whose death releases the space."""
         with self._reserving:
             start = self.nbytes
-            position = start + skew % ALIGNMENT
-            stop = self.nbytes = round_up(position + nbytes)
+            stop = self.nbytes = round_up(start + nbytes)
         release = functools.partial(self._released.append, (start, stop))
-        return position, _C.finalizer(release)
+        return start, _C.finalizer(release)
 
     def write(self, source: HostBytes, position: int) -> Iterator[None]:
         for start, stop, direct in _steps(source, position):
@@ -104,13 +103,12 @@ class SpillFile:
             if direct:
                 self._transfer(self._file.write, next(pieces), start)
             else:
-                blocks, at = _bounce_blocks(start, stop)
-                blocks[:at] = bytes(at)
+                blocks, at = _bounce_blocks(stop - start), 0
                 for piece in pieces:
                     blocks[at : at + len(piece)] = piece
                     at += len(piece)
                 blocks[at:] = bytes(len(blocks) - at)
-                self._transfer(self._file.write, blocks, round_down(start))
+                self._transfer(self._file.write, blocks, start)
             yield
         self._drop_from_page_cache()
 
@@ -122,8 +120,8 @@ class SpillFile:
             if direct:
                 self._transfer(self._file.readinto, next(pieces), start)
             else:
-                blocks, at = _bounce_blocks(start, stop)
-                self._transfer(self._file.readinto, blocks, round_down(start))
+                blocks, at = _bounce_blocks(stop - start), 0
+                self._transfer(self._file.readinto, blocks, start)
                 for piece in pieces:
                     piece[:] = blocks[at : at + len(piece)]
                     at += len(piece)
@@ -171,12 +169,12 @@ def _steps(memory: HostBytes, position: int) -> Iterator[tuple[int, int, bool]]:
     first, end = position, position + memory.nbytes
     aligned = memory.is_aligned_with(position)
     while position < end:
-        direct = aligned and position % ALIGNMENT == 0 and position < round_down(end)
+        direct = aligned and position < round_down(end)
         if direct:
             piece = next(memory.between(position - first, end - first))
             stop = min(position + _DIRECT_STEP_BYTES, round_down(position + len(piece)))
         else:
-            stop = min(round_down(position) + (ALIGNMENT if aligned else _BOUNCE_BYTES), end)
+            stop = min(position + _BOUNCE_BYTES, end)
         yield position, stop, direct
         position = stop
 
@@ -186,9 +184,8 @@ def _bounce_buffer() -> memoryview:
     return memoryview(mmap.mmap(-1, _BOUNCE_BYTES, access=mmap.ACCESS_COPY))
 
 
-def _bounce_blocks(start: int, stop: int) -> tuple[memoryview, int]:
-    """Memory for the whole blocks around a file range, and where in it the range begins."""
-    return _bounce_buffer()[: round_up(stop) - round_down(start)], start % ALIGNMENT
+def _bounce_blocks(nbytes: int) -> memoryview:
+    return _bounce_buffer()[: round_up(nbytes)]
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:

@@ -58,9 +58,8 @@ class Disk:
         self._timed_seconds, self._timed_bytes = 0.0, 0
 
     @outside_dynamo
-    def write(self, source: Memory, skew: int, wait_for_device: WaitForDevice) -> "Spill":
-        """`skew` is where the bytes will lie in the aligned memory that they are read into."""
-        return Spill(self, HostBytes(*source), skew, wait_for_device)
+    def write(self, source: Memory, wait_for_device: WaitForDevice) -> "Spill":
+        return Spill(self, HostBytes(*source), wait_for_device)
 
     @outside_dynamo
     def seconds_per_byte(self) -> float:
@@ -101,9 +100,7 @@ class Disk:
 class Spill:
     """A run of bytes that is in a spill file, or on its way there. Dropping it stops the write."""
 
-    def __init__(
-        self, disk: Disk, source: HostBytes, skew: int, wait_for_device: WaitForDevice
-    ) -> None:
+    def __init__(self, disk: Disk, source: HostBytes, wait_for_device: WaitForDevice) -> None:
         self._disk = disk
         self._nbytes = nbytes = source.nbytes
         # Emptied by the I/O thread, so that the memory is free the moment that it is written.
@@ -120,7 +117,7 @@ class Spill:
             disk.note_write(nbytes, seconds)
             unwritten.clear()
 
-        self._position, self._space = self._file.reserve(nbytes, skew)
+        self._position, self._space = self._file.reserve(nbytes)
         steps = self._file.write(source, self._position)
         self._writing = Job(_job("disk_write", wait_for_device, steps, on_success))
 
