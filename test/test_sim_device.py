@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import re
 import signal
 import threading
 
@@ -155,6 +156,43 @@ class TestRaceDetector:
         y.to("sim:1").sum().backward()
         assert_equal(x.grad, torch.ones(4).exp())
         assert sim_device.take_reports() == []
+
+
+class TestIgnoring:
+    @staticmethod
+    def use_each_ordering():
+        source, host, other = filled(), pinned(), filled()
+        side = stream_after_current()
+        event = copy_on(side, host, source)
+        torch.accelerator.current_stream().wait_event(event)
+        source.neg_()
+        event.synchronize()
+        sim_device.host_access(host, write=False)
+        with side:
+            other.abs()
+        other.record_stream(side)
+        del other
+        torch.accelerator.synchronize()
+        return sim_device.take_reports()
+
+    @pytest.mark.parametrize(
+        ("ordering", "causes"),
+        [
+            ("side stream waits", {"race: a copy", "race: aten::abs", "unsafe reuse: aten::abs"}),
+            ("default stream waits", {"race: aten::neg"}),
+            ("record_stream", {"unsafe free: memory"}),
+            ("event synchronize", {"race: host code"}),
+        ],
+    )
+    def test_only_the_chosen_ordering_is_lost_and_only_inside_the_block(self, ordering, causes):
+        with sim_device.ignoring(ordering):
+            reports = self.use_each_ordering()
+        assert {re.match(r".+?: (a copy|host code|\S+)", text)[0] for text in reports} == causes
+        assert self.use_each_ordering() == []
+
+    def test_unknown_ordering_is_refused(self):
+        with pytest.raises(ValueError, match=r"one of .*record_stream.*, not 'waits'"):
+            sim_device.ignoring("waits")
 
 
 class TestClock:

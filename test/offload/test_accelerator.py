@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 
 import pytest
 import torch
@@ -20,7 +21,6 @@ from offload_support import (
     round_trip,
 )
 from sim_device.transformer import Transformer, random_tokens
-from torch_storage_ext import _C
 from torch_storage_ext.compat.torchtune import OffloadActivations
 from torch_storage_ext.offload import _setup
 from torch_storage_ext.offload._disk import spill_file
@@ -160,28 +160,40 @@ def test_stream_program_matches_plain_autograd(run, settings, accelerator, tmp_p
     assert_same_as_plain(lambda context: run(context, accelerator), offloader)
 
 
-@pytest.fixture
-def leave_out():
-    waits = ["none", "before copy", "before free", "before use", "keep for stream", "before disk"]
-    yield lambda wait: _C.leave_out_wait(waits.index(wait))
-    _C.leave_out_wait(0)
+def assert_reported(pattern):
+    reports = sim_device.take_reports()
+    assert any(re.match(pattern, report) for report in reports), reports
+
+
+# One kind of ordering covers several of the offloader's waits, so the report tells them apart.
+MISSING_WAITS = {
+    "before a copy out": ("side stream waits", train, "race: a copy to the host .* while aten::"),
+    "before a copy back": ("side stream waits", train, "unsafe reuse: a copy to the device"),
+    "before freeing a source": ("default stream waits", train, "unsafe free: .* to the host"),
+    "before freeing a prefetch": (
+        "default stream waits",
+        prefetch_that_is_never_used,
+        "unsafe free: .* a copy to the device",
+    ),
+    "before use": (
+        "side stream waits",
+        restored_for_one_stream_and_used_on_another,
+        "race: aten::mul .* while a copy to the device",
+    ),
+    "record_stream": (
+        "record_stream",
+        restored_for_one_stream_and_used_on_another,
+        "unsafe free: memory allocated on stream 0 .* while aten::mul",
+    ),
+}
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(
-    ("wait", "run"),
-    [
-        ("before copy", train),
-        ("before free", train),
-        ("before free", prefetch_that_is_never_used),
-        ("before use", restored_for_one_stream_and_used_on_another),
-        ("keep for stream", restored_for_one_stream_and_used_on_another),
-    ],
-)
-def test_removing_a_wait_is_reported(wait, run, leave_out):
-    leave_out(wait)
-    run(tse.ActivationOffloader(min_bytes=0), "sim")
-    assert sim_device.take_reports()
+@pytest.mark.parametrize(("ordering", "run", "report"), MISSING_WAITS.values(), ids=MISSING_WAITS)
+def test_missing_wait_is_reported(ordering, run, report):
+    with sim_device.ignoring(ordering):
+        run(tse.ActivationOffloader(min_bytes=0), "sim")
+    assert_reported(report)
 
 
 @pytest.fixture
@@ -204,12 +216,12 @@ def disk_accesses_are_checked(monkeypatch):
 
 @pytest.mark.sim
 @pytest.mark.usefixtures("disk_accesses_are_checked")
-@pytest.mark.parametrize("removed", [False, True])
-def test_disk_waits_for_the_device_and_removing_that_is_reported(removed, leave_out, tmp_path):
-    if removed:
-        leave_out("before disk")
+def test_disk_waits_for_the_device_and_missing_that_wait_is_reported(tmp_path):
     train(offloader_for("sim", tmp_path, host_bytes=0, window_bytes=2 * UNIT), "sim")
-    assert bool(sim_device.take_reports()) == removed
+    assert sim_device.take_reports() == []
+    with sim_device.ignoring("event synchronize"):
+        train(offloader_for("sim", tmp_path, host_bytes=0, window_bytes=2 * UNIT), "sim")
+    assert_reported("race: host code on the host reads .* while a copy to the host")
 
 
 def transformer_step(context, model, tokens):

@@ -29,6 +29,7 @@ __all__ = [
     "empty_caches",
     "failing_pinning",
     "host_access",
+    "ignoring",
     "load",
     "no_statistics",
     "no_streams",
@@ -45,6 +46,7 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_allow_streams": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_drain_autograd_threads": (ctypes.c_char_p, []),
     "sim_host_access": (None, [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]),
+    "sim_ignore_orderings": (ctypes.c_int, [ctypes.c_int]),
     "sim_now_seconds": (ctypes.c_double, []),
     "sim_read_counters": (None, [ctypes.c_void_p]),
     "sim_release_pinned_cache": (None, []),
@@ -54,6 +56,9 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_take_reports": (ctypes.c_char_p, []),
     "sim_touched_devices": (ctypes.c_int, []),
 }
+
+# In the order of Ordering in csrc/machine.h.
+_ORDERINGS = ["side stream waits", "default stream waits", "record_stream", "event synchronize"]
 
 
 class Counters(NamedTuple):
@@ -175,6 +180,17 @@ def capacity(nbytes):
     if not 0 <= nbytes < 2**63:
         raise ValueError(f"a capacity must be from 0 to 2**63 - 1 bytes, not {nbytes!r}")
     return _setting(_library().sim_set_capacity, int(nbytes))
+
+
+def ignoring(ordering):
+    """A context manager in which one kind of ordering has no effect, whoever asks for it.
+
+    It shows that the race detector would notice if the code under test left that wait out. The
+    kinds are "side stream waits", "default stream waits", "record_stream" and "event synchronize".
+    """
+    if ordering not in _ORDERINGS:
+        raise ValueError(f"the ordering must be one of {_ORDERINGS}, not {ordering!r}")
+    return _setting(_library().sim_ignore_orderings, 1 << _ORDERINGS.index(ordering))
 
 
 def failing_pinning():

@@ -69,7 +69,10 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
-    LockedMachine()->record_stream(data.get(), index_of(stream));
+    LockedMachine machine;
+    if (machine->obeys(Ordering::kRecordStream)) {
+      machine->record_stream(data.get(), index_of(stream));
+    }
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {

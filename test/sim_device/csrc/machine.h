@@ -31,6 +31,9 @@ struct Span {
   bool written;
 };
 
+// What the device can be told to ignore. Mirrors _ORDERINGS in __init__.py.
+enum class Ordering { kSideStreamWaits, kDefaultStreamWaits, kRecordStream, kEventSynchronize };
+
 struct Machine {
   Timeline timeline;
   std::vector<BlockCache> device_memory;
@@ -42,11 +45,16 @@ struct Machine {
   bool can_pin = true;
   bool has_streams = true;
   bool has_statistics = true;
+  int ignored_orderings = 0;  // one bit for each Ordering
 
   Machine() {
     for (int device = 0; device < kDevices; ++device) {
       device_memory.emplace_back(kDeviceAlignmentBytes);
     }
+  }
+
+  bool obeys(Ordering ordering) const {
+    return (ignored_orderings >> static_cast<int>(ordering) & 1) == 0;
   }
 
   // Null for pageable memory.

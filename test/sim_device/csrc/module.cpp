@@ -69,7 +69,11 @@ void sim_host_access(const void* address, size_t bytes, bool writes) {
   machine->access("host code", std::nullopt, machine->timeline.host(), {address, bytes, writes});
 }
 
-// These three return the previous setting.
+// These return the previous setting.
+int sim_ignore_orderings(int bits) {
+  return std::exchange(LockedMachine()->ignored_orderings, bits);
+}
+
 int64_t sim_set_capacity(int64_t bytes) {
   return std::exchange(LockedMachine()->capacity_bytes, bytes);
 }

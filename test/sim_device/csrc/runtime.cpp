@@ -116,7 +116,10 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
 
   void block(void* event, const c10::Stream& stream) const override {
     Contexts::visit(device_of(index_of(stream)));
-    LockedMachine()->timeline.stream_wait(index_of(stream), moment(event));
+    LockedMachine machine;
+    if (machine->obeys(stream.id() ? Ordering::kSideStreamWaits : Ordering::kDefaultStreamWaits)) {
+      machine->timeline.stream_wait(index_of(stream), moment(event));
+    }
   }
 
   bool queryEvent(void* event) const override {
@@ -126,7 +129,10 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
 
   void synchronizeEvent(void* event) const override {
     Contexts::touch_active();
-    LockedMachine()->timeline.host_wait(moment(event));
+    LockedMachine machine;
+    if (machine->obeys(Ordering::kEventSynchronize)) {
+      machine->timeline.host_wait(moment(event));
+    }
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex device) const override {
