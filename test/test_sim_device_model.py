@@ -76,7 +76,7 @@ class TestAttention:
         def attend():
             return F.scaled_dot_product_attention(query, key, value, is_causal=causal)
 
-        assert "FlashAttention" in attend().grad_fn.name()
+        assert "CudnnAttention" in attend().grad_fn.name()
         forward = products * 2 * query.numel() * 16
         assert flops(attend) == forward
         assert flops(attend().sum().backward) == 2.5 * forward

@@ -30,6 +30,7 @@ __all__ = [
     "failing_pinning",
     "host_access",
     "ignoring",
+    "launch",
     "load",
     "no_statistics",
     "no_streams",
@@ -41,6 +42,7 @@ __all__ = [
 ]
 
 _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
+    "sim_allow_observers": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_pinning": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_statistics": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_streams": (ctypes.c_bool, [ctypes.c_bool]),
@@ -94,7 +96,7 @@ def load():
         raise RuntimeError(
             f"the simulated device needs torch 2.9 or later, not {torch.__version__}"
         )
-    from . import _device_module  # its imports do not exist on an older torch
+    from . import _compiled_rng, _device_module  # their imports do not exist on an older torch
 
     path = _build.build()
     torch.utils.rename_privateuse1_backend("sim")
@@ -104,6 +106,9 @@ def load():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     _swap_rates(library, Rates())
+    indices = range(_device_module.device_count())
+    _device_module.default_generators = tuple(map(torch.ops.sim_device.default_generator, indices))
+    _compiled_rng.register()
     # Autograd counts the devices once, when it starts its threads.
     if error := library.sim_drain_autograd_threads():
         raise RuntimeError(
@@ -165,6 +170,31 @@ def host_access(tensor, *, write):
     if tensor.numel():
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         _library().sim_host_access(tensor.data_ptr(), (last + 1) * tensor.itemsize, write)
+
+
+def launch(kernel, *, reads=(), updates=(), writes=(), flops=0):
+    """Runs `kernel(*reads, *updates, *writes)` as one kernel that torch cannot see, like Triton's.
+
+    The kernel gets CPU tensors over the same bytes, and must put its results into them. The launch
+    takes each tensor's mutable address, shows no op and bumps no version. It costs one pass over
+    what it reads and one over what it writes, or `flops` if that takes longer. `updates` are both
+    read and written.
+    """
+    tensors = [*reads, *updates, *writes]
+    if not (updates or writes):
+        raise ValueError(f"{kernel.__name__} must update or write at least one tensor")
+    for tensor in tensors:
+        if tensor.device.type != "sim":
+            raise ValueError(f"{kernel.__name__} needs tensors on sim, not on {tensor.device}")
+        tensor.data_ptr()
+    with (
+        _setting(_library().sim_allow_observers, False),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch.no_grad(),
+    ):
+        kernel(*torch.ops.sim_device.host_views(tensors))
+        torch.ops.sim_device.launch(kernel.__name__, [*reads, *updates], [*updates, *writes], flops)
 
 
 def rates(chosen):

@@ -13,6 +13,7 @@ __all__ = [
     "Stream",
     "current_device",
     "current_stream",
+    "default_generators",
     "device",
     "device_count",
     "empty_cache",
@@ -29,6 +30,7 @@ __all__ = [
 ]
 
 _initialized = True  # checkpointing saves a device's random state only if this is set
+default_generators = ()  # one for each device, once `load()` has run
 
 
 def _lazy_init():
@@ -75,16 +77,20 @@ def stream(which):
             set_stream(previous)
 
 
-# The kernels are the CPU's, and draw from its generator.
+def _index(which):
+    """Takes a device, its name or its index. With no index, it is the current device."""
+    index = which if isinstance(which, int | None) else torch.device(which).index
+    return current_device() if index is None else index
 
 
 def get_rng_state(device=None):
-    return torch.get_rng_state()
+    return default_generators[_index(device)].get_state()
 
 
 def set_rng_state(state, device=None):
-    torch.set_rng_state(state)
+    default_generators[_index(device)].set_state(state)
 
 
 def manual_seed_all(seed):
-    torch.default_generator.manual_seed(seed)
+    for generator in default_generators:
+        generator.manual_seed(seed)

@@ -28,15 +28,17 @@ inline double flops_per_filter(const c10::IValue& weight) {
   return 2 * elements(weight) / std::max(length(weight, 0), 1.0);
 }
 
-// Two matrix products, of which a causal mask skips half.
-inline double attention_flops(const c10::IValue& query, const c10::IValue& key, bool causal) {
-  return (causal ? 2 : 4) * elements(query) * length(key, -2);
-}
-
-// Only matrix products, convolutions and attention count. Other ops cost their memory traffic.
+// Only matrix products and convolutions count here. Other ops cost their memory traffic.
 inline Arithmetic count_arithmetic(std::string_view op, std::span<const c10::IValue> arguments) {
   if (op == "aten::mm" || op == "aten::bmm") {
     return {2 * elements(arguments[0]) * length(arguments[1], -1)};
+  }
+  if (op == "aten::_grouped_mm") {
+    // A matrix times a stack meets one of the stack with each part. So does a stack times a matrix.
+    const bool splits_columns = arguments[0].toTensor().dim() > arguments[1].toTensor().dim();
+    return {
+        splits_columns ? 2 * elements(arguments[1]) * length(arguments[0], -2)
+                       : 2 * elements(arguments[0]) * length(arguments[1], -1)};
   }
   if (op == "aten::addmm" || op == "aten::baddbmm") {
     return {2 * elements(arguments[1]) * length(arguments[2], -1)};
@@ -51,13 +53,6 @@ inline Arithmetic count_arithmetic(std::string_view op, std::span<const c10::IVa
     const c10::List<bool> wanted = arguments[10].toBoolList();  // input, weight and bias
     const double forward = flops_per_filter(arguments[2]) * elements(arguments[transposed ? 1 : 0]);
     return {forward * (wanted.get(0) + wanted.get(1))};
-  }
-  if (op == "aten::_scaled_dot_product_flash_attention_for_cpu") {
-    return {attention_flops(arguments[0], arguments[1], arguments[4].toBool())};
-  }
-  if (op == "aten::_scaled_dot_product_flash_attention_for_cpu_backward") {
-    // Five matrix products, one of which rebuilds the attention weights.
-    return {2.5 * attention_flops(arguments[1], arguments[2], arguments[7].toBool())};
   }
   return {};
 }

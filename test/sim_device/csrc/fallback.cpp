@@ -4,7 +4,8 @@
 
 #include "arithmetic.h"
 #include "boxed.h"
-#include "host_mirror.h"
+#include "generator.h"
+#include "kernel.h"
 
 namespace sim {
 namespace {
@@ -20,14 +21,7 @@ void call_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
 c10::Device find_device(std::string_view op, std::span<c10::IValue> arguments) {
   std::optional<c10::Device> found;
   const auto meet = [&](c10::Device device) {
-    TORCH_CHECK(
-        !found || found == device,
-        "Expected all tensors to be on the same device, but ",
-        op,
-        " got ",
-        *found,
-        " and ",
-        device);
+    check_same_device(op, found.value_or(device), device);
     found = device;
   };
   for (c10::IValue& argument : arguments) {
@@ -90,6 +84,8 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isDevice()) {
       arguments[i] = c10::Device(c10::kCPU);
+    } else if (schema.arguments()[i].name() == "generator") {
+      arguments[i] = host_generator(arguments[i].toOptional<at::Generator>(), device);
     }
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       if (tensor.is_cpu()) {
@@ -102,7 +98,7 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
     });
   }
   {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const InsideKernel inside;
     call_cpu_kernel(op, keys, stack);
   }
   for (const at::Tensor& tensor : written) {
@@ -173,10 +169,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
        "view",
        "view_as_complex",
        "view_as_real"});
-  // These have a generic kernel, which wins over a fallback, and fails or rounds unlike the CPU's.
+  // These have a generic kernel, which wins over a fallback. It fails, rounds unlike the CPU's, or
+  // launches many kernels where CUDA launches one.
   register_boxed<&run_on_host>(
       library,
-      {"convolution",
+      {"_grouped_mm",
+       "convolution",
        "convolution_backward",
        "mish_backward",
        "native_group_norm",

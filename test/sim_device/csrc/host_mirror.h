@@ -25,7 +25,8 @@ inline Span span_of(const at::Tensor& tensor, bool written) {
       offset_bytes + bytes,
       " of a storage that holds ",
       storage.data() ? storage.nbytes() : 0);
-  return {static_cast<const char*>(storage.data()) + offset_bytes, bytes, written};
+  const size_t gap_bytes = bytes - std::min(bytes, tensor.nbytes());
+  return {static_cast<const char*>(storage.data()) + offset_bytes, bytes, written, gap_bytes};
 }
 
 inline at::SparseTensorImpl& sparse_impl(const at::Tensor& tensor) {

@@ -4,7 +4,7 @@
 #include <ATen/ops/set_cpu_dispatch.h>
 #include <torch/library.h>
 
-#include "host_mirror.h"
+#include "kernel.h"
 
 namespace sim {
 namespace {
@@ -123,6 +123,7 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   const c10::DeviceGuard guard((self.is_cpu() ? source : self).device());
   self.storage().mutable_data();  // ends copy-on-write, which moves the data
   const std::array spans{span_of(source, /*written=*/false), span_of(self, /*written=*/true)};
+  const InsideKernel inside;
   HostMirror mirror;
   const auto on_host = [&](const at::Tensor& t) { return t.is_cpu() ? t : mirror.to_host(t); };
   on_host(self).copy_(on_host(source));

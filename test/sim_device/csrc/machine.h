@@ -29,6 +29,7 @@ struct Span {
   const void* address;
   size_t bytes;
   bool written;
+  size_t gap_bytes = 0;  // between the elements of a strided view, which cost no time
 };
 
 // What the device can be told to ignore. Mirrors _ORDERINGS in __init__.py.
@@ -91,7 +92,7 @@ struct Machine {
       std::string_view op, StreamIndex stream, c10::ArrayRef<Span> spans, double flops = 0) {
     double bytes = 0;
     for (const Span& span : spans) {
-      bytes += static_cast<double>(span.bytes);
+      bytes += static_cast<double>(span.bytes - span.gap_bytes);
     }
     const Rates& rates = timeline.rates;
     const double seconds =
@@ -137,6 +138,17 @@ inline c10::Device resolve(c10::Device device) {
       device,
       ": the simulated devices are sim:0 and sim:1");
   return {c10::kPrivateUse1, device.has_index() ? device.index() : Contexts::current()};
+}
+
+inline void check_same_device(std::string_view op, c10::Device first, c10::Device second) {
+  TORCH_CHECK(
+      first == second,
+      "Expected all tensors to be on the same device, but ",
+      op,
+      " got ",
+      first,
+      " and ",
+      second);
 }
 
 inline c10::Stream current_stream(c10::Device device) {

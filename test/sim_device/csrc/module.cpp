@@ -1,6 +1,7 @@
 // The functions that Python calls, through ctypes: Python's headers would slow the build.
 
 #include <ATen/ops/ones.h>
+#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 
 #include <utility>
@@ -76,6 +77,12 @@ int sim_ignore_orderings(int bits) {
 
 int64_t sim_set_capacity(int64_t bytes) {
   return std::exchange(LockedMachine()->capacity_bytes, bytes);
+}
+
+bool sim_allow_observers(bool allowed) {  // on this thread
+  const bool previous = at::isRecordFunctionEnabled();
+  at::enableRecordFunction(allowed);
+  return previous;
 }
 
 bool sim_allow_pinning(bool allowed) {

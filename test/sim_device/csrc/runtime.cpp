@@ -1,5 +1,4 @@
 // Devices, streams and events, as torch.accelerator, torch.Stream and torch.Event reach them.
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
@@ -8,6 +7,7 @@
 #include <utility>
 
 #include "allocators.h"
+#include "generator.h"
 
 namespace sim {
 namespace {
@@ -177,9 +177,12 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     return Contexts::current();
   }
 
-  // The kernels are the CPU's, and so are their random numbers.
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*device*/) const override {
-    return at::detail::getDefaultCPUGenerator();
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
+    return default_generator(device);
+  }
+
+  at::Generator getNewGenerator(c10::DeviceIndex device) const override {
+    return new_generator(device);
   }
 
   bool isPinnedPtr(const void* address) const override {
