@@ -1,6 +1,6 @@
 """Llama-3-8B's layers on an H100, scaled down so that the simulated times are the full-size ones.
 
-    with sim_device.rates(h100_rates()):
+    with h100():
         model, tokens = llama("sim"), llama_tokens("sim")
         llama_loss(model, tokens).backward()
 
@@ -8,10 +8,12 @@ Widths and lengths are cut by `SCALE`. A matrix product then has SCALE**3 times 
 a tensor SCALE**2 times fewer bytes, so the rates are cut by the same factors.
 """
 
+import contextlib
+
 import torch
 import transformers
 
-from . import Rates
+from . import Rates, rates
 
 SCALE = 32
 # Scaled activations are below the offloader's default `min_bytes`, so pass it this one.
@@ -30,24 +32,39 @@ def h100_rates(link_gb_per_second=50, scale=SCALE):
     )
 
 
-def llama(device, layers=16, scale=SCALE):
-    """transformers' Llama in bf16 with random weights, all of them trainable."""
+@contextlib.contextmanager
+def h100(link_gb_per_second=50, scale=SCALE):
+    """Makes the simulated device an H100 in miniature."""
+    with rates(h100_rates(link_gb_per_second, scale)):
+        yield
+
+
+def sizes(layers, scale, words=_WORDS):
+    """The arguments for a configuration of transformers."""
     heads = 32 if scale == 1 else 4
-    config = transformers.LlamaConfig(
-        vocab_size=_WORDS // scale,
-        hidden_size=4096 // scale,
-        intermediate_size=14336 // scale,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 4,
-        max_position_embeddings=8192,
-        use_cache=False,
-    )
+    return {
+        "vocab_size": words // scale,
+        "hidden_size": 4096 // scale,
+        "intermediate_size": 14336 // scale,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 4,
+        "max_position_embeddings": 32_768,
+        "use_cache": False,
+    }
+
+
+def from_config(config, device):
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
         )
     return model.train()
+
+
+def llama(device, layers=16, scale=SCALE, words=_WORDS):
+    """transformers' Llama in bf16 with random weights, all of them trainable."""
+    return from_config(transformers.LlamaConfig(**sizes(layers, scale, words)), device)
 
 
 def llama_tokens(device, batch=2, length=None, scale=SCALE):
