@@ -78,5 +78,3 @@ def keep_hook(tensor: Tensor) -> object:
     """A pack hook whose tensors stay where they are."""
 
 def unpack_hook(packed: object) -> Tensor: ...
-def leave_out_wait(wait: int) -> None:
-    """For the tests of the race detector. See `Wait` in csrc/offload/tiers/copy_stream.h."""

@@ -5,7 +5,6 @@
 #include "convert.h"
 #include "offload/base/python_calls.h"
 #include "offload/engine/engine.h"
-#include "offload/tiers/copy_stream.h"
 
 namespace tse::python {
 namespace {
@@ -31,11 +30,6 @@ PyObject* py_keep_hook(PyObject* const* args) {
 
 PyObject* py_unpack_hook(PyObject* const* args) {
   return THPVariable_Wrap(Engine::unpack(Packed::from_python(args[0])));
-}
-
-PyObject* py_leave_out_wait(PyObject* const* args) {
-  offload::wait_left_out = offload::Wait(py::handle(args[0]).cast<int>());
-  Py_RETURN_NONE;
 }
 
 py::tuple describe(const offload::SavedStorage& saved) {
@@ -124,7 +118,6 @@ void add_engine(PyObject* module) {
       {
           {"keep_hook", {"tensor"}, 1, py_keep_hook},
           {"unpack_hook", {"packed"}, 1, py_unpack_hook},
-          {"leave_out_wait", {"wait"}, 1, py_leave_out_wait},
       });
 }
 

@@ -25,7 +25,7 @@ struct CopyStream::EventPool {
 };
 
 Transfer::~Transfer() {
-  if (!done || birthplace.is_inherited() || wait_left_out == Wait::kBeforeFree) {
+  if (!done || birthplace.is_inherited()) {
     return;
   }
   try {
@@ -67,10 +67,10 @@ std::shared_ptr<Transfer> CopyStream::copy_in(const c10::Storage& to, const Host
 
 void prepare_use(const c10::Storage& storage, const c10::Event* filled, c10::Stream owner) {
   const auto stream = current_stream(owner.device());
-  if (filled != nullptr && wait_left_out != Wait::kBeforeUse) {
+  if (filled != nullptr) {
     filled->block(stream);
   }
-  if (owner != stream && wait_left_out != Wait::kKeepForStream) {
+  if (owner != stream) {
     const OwnOps own;
     byte_tensor(storage, 0, storage.nbytes()).record_stream(stream);
   }
@@ -80,7 +80,7 @@ py::object CopyStream::idle_point() {
   return make_callable([event = stream_ ? record(*stream_) : nullptr, on = device](const auto&) {
     // This stays the I/O thread's device. With any other current, CUDA would make a context there.
     c10::impl::getDeviceGuardImpl(on.type())->setDevice(on);
-    if (event && wait_left_out != Wait::kBeforeDisk) {
+    if (event) {
       const py::gil_scoped_release no_gil;
       event->synchronize();
     }
@@ -126,7 +126,7 @@ std::shared_ptr<Transfer> CopyStream::copy(
   };
   for (const auto& compute : waiters) {
     const auto worker = stream_.value_or(current_stream(device));
-    if (worker != compute && wait_left_out != Wait::kBeforeCopy) {
+    if (worker != compute) {
       record(compute)->block(worker);
     }
   }

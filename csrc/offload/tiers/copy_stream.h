@@ -25,11 +25,6 @@
 
 namespace tse::offload {
 
-// The waits of the Note, and the I/O thread's wait for the device. Tests leave out each in turn, to
-// show that the race detector would notice.
-enum class Wait { kNone, kBeforeCopy, kBeforeFree, kBeforeUse, kKeepForStream, kBeforeDisk };
-inline Wait wait_left_out = Wait::kNone;
-
 using Streams = c10::SmallVector<c10::Stream, 2>;
 
 inline c10::Stream current_stream(c10::Device device) {
