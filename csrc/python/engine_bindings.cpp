@@ -22,9 +22,10 @@ py::object pack_hook(std::shared_ptr<Engine> engine) {
 
 PyObject* py_keep_hook(PyObject* const* args) {
   to_tensor(args[0], "tensor");
+  offload::wrap_readers_of_saved_tensors();
   const at::Tensor& tensor = THPVariable_Unpack(args[0]);
   std::unique_ptr<Packed> packed(
-      new Packed{{tensor, offload::Contents::kept(tensor)}, nullptr, nullptr});
+      new Packed{{tensor, compat::is_saved_by_its_maker(tensor), {}}, {}, nullptr, nullptr});
   return Packed::to_python(std::move(packed)).release().ptr();
 }
 

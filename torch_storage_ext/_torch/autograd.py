@@ -1,9 +1,13 @@
 """What saved-tensor hooks need to know about autograd, and how they stay out of sight."""
 
 from contextlib import AbstractContextManager
+from inspect import ismemberdescriptor
 
 import torch
 from torch import Tensor
+
+from torch_storage_ext._torch import traceable
+from torch_storage_ext._torch.dynamo import outside_dynamo
 
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -14,17 +18,25 @@ def data_bytes(tensor: Tensor) -> int:
     return elements * tensor.element_size() if type(elements) is int else 0
 
 
-def is_movable_part(wrapper: Tensor, name: str) -> bool:
-    """Whether this inner tensor may be replaced by a copy.
+@outside_dynamo
+def movable_parts(tensor: Tensor) -> list[Tensor]:
+    """The inner tensors whose bytes may leave, once for each reference that the wrapper has.
 
-    A jagged tensor's ragged size is tied to the identity of its offsets, so only its values may.
+    A part that a property computes may be held from anywhere, so it is left out. So are a jagged
+    tensor's offsets, which are small and which torch looks up by their identity.
     """
-    return not wrapper.is_nested or name == "_values"
-
-
-def no_torch_function() -> AbstractContextManager[object]:
-    """A `with` block in which no `__torch_function__` runs, of a mode or of a subclass."""
-    return torch._C.DisableTorchFunction()
+    if not traceable.is_traceable_wrapper(tensor):
+        return []
+    parts, _ = traceable.flatten(tensor)
+    return [
+        part
+        for name, part in parts.items()
+        if isinstance(part, Tensor)
+        and (not tensor.is_nested or name == "_values")
+        and (
+            vars(tensor).get(name) is part or ismemberdescriptor(getattr(type(tensor), name, None))
+        )
+    ]
 
 
 def no_dispatch() -> AbstractContextManager[object]:

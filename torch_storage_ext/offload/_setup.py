@@ -17,7 +17,6 @@ from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
 from torch_storage_ext.offload._disk import Disk, spill_directory, start_new_files
 from torch_storage_ext.offload._disk.spill_file import sweep_files
 from torch_storage_ext.offload._machine import allocator_counts, available_host_bytes
-from torch_storage_ext.offload._saved_wrapper import SavedWrapper, SavePart, save_wrapper
 from torch_storage_ext.offload.stats import OffloadStats
 
 _DISK_WINDOW_BYTES = 32 << 20
@@ -105,10 +104,6 @@ class EngineSetup:
             if self._overflow_warning is not None:
                 warnings.warn(self._overflow_warning, RuntimeWarning, stacklevel=1)
         return self._overflow_disk
-
-    @outside_dynamo
-    def save_wrapper(self, tensor: Tensor, save_part: SavePart) -> SavedWrapper | None:
-        return save_wrapper(tensor, save_part)
 
     @outside_dynamo
     def data_bytes(self, tensor: Tensor) -> int:

@@ -20,4 +20,22 @@ inline at::Tensor byte_tensor(const c10::Storage& storage, size_t start, size_t 
 
 c10::Storage clone_storage(const c10::Storage& storage);
 
+// A new tensor with the same metadata and version counter, which no dispatch mode gets to see.
+at::Tensor alias_on(const c10::TensorImpl& tensor, const c10::Storage& storage);
+
+// Whether the tensor is no more than a layout over a storage with data.
+bool is_plain_dense(const c10::TensorImpl& tensor);
+
+inline bool is_plain_dense(const at::Tensor& tensor) {
+  return is_plain_dense(*tensor.unsafeGetTensorImpl());
+}
+
+// Null for a tensor that has none.
+inline const c10::Storage& storage_under(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
+// The first byte of its storage that a plain dense tensor uses, and the end of the last.
+std::pair<size_t, size_t> byte_range(const c10::TensorImpl& tensor);
+
 }  // namespace tse::offload

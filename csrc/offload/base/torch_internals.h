@@ -23,17 +23,73 @@
 
 namespace tse::compat {
 
-// Whether the caller's reference is all that holds a TensorImpl or a StorageImpl. From torch 2.10
-// the Python object has a reference too, and the C++ side has one to that object in return.
+// The Python object of a TensorImpl or a StorageImpl, or null.
 template <typename Impl>
-bool is_only_holder(Impl& impl) {
-  const size_t count = c10::raw::intrusive_ptr::use_count(&impl);
+PyObject* python_object_of(Impl& impl) {
 #if TSE_TORCH_AT_LEAST(2, 10)
-  if (PyObject* object = impl.pyobj_slot()->load_pyobj()) {
-    return count == 2 && Py_REFCNT(object) == 1;
-  }
+  return impl.pyobj_slot()->load_pyobj();
+#else
+  return impl.pyobj_slot()->_unchecked_untagged_pyobj();
 #endif
-  return count == 1;
+}
+
+// Whether a TensorImpl or a StorageImpl has just so many references from C++, and its Python object
+// so many from Python. That object has a reference of its own while Python holds it. From torch
+// 2.10 it keeps that for good, and the C++ side has one to the object in return.
+template <typename Impl>
+bool is_held_only_by(Impl& impl, size_t from_cpp, size_t from_python = 0) {
+  const size_t count = c10::raw::intrusive_ptr::use_count(&impl);
+  PyObject* object = python_object_of(impl);
+  if (object == nullptr || (!TSE_TORCH_AT_LEAST(2, 10) && from_python == 0)) {
+    return count == from_cpp && from_python == 0;
+  }
+  return count == from_cpp + 1 &&
+         size_t(Py_REFCNT(object)) == from_python + TSE_TORCH_AT_LEAST(2, 10);
+}
+
+inline bool has_python_weak_references(c10::TensorImpl& tensor) {
+  PyObject* object = python_object_of(tensor);
+  const auto offset = object == nullptr ? 0 : Py_TYPE(object)->tp_weaklistoffset;
+  return offset != 0 && *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
+}
+
+// How a view came from its base: once for each mode of differentiation, unless the two share it.
+inline c10::SmallVector<const torch::autograd::ViewInfo*, 2> view_infos(const at::Tensor& tensor) {
+  c10::SmallVector<const torch::autograd::ViewInfo*, 2> infos;
+  const auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+  if (view != nullptr && view->has_bw_view()) {
+    infos.push_back(&view->get_backward_view());
+  }
+  if (view != nullptr && view->has_fw_view() && !view->shared_view_info()) {
+    infos.push_back(&view->get_forward_view());
+  }
+  return infos;
+}
+
+// A view of a subclass, of another dtype or from compiled code has functions that make it again,
+// and they hold tensors that cannot be counted. This turns such a view into a tensor with the same
+// history and no base. Returns whether it did.
+inline bool cut_from_hidden_bases(const at::Tensor& tensor) {
+  const auto infos = view_infos(tensor);
+  if (std::none_of(infos.begin(), infos.end(), [](auto* info) { return info->has_view_fn(); })) {
+    return false;
+  }
+  auto& meta = *torch::autograd::impl::get_autograd_meta(tensor);
+  meta.requires_grad_ = !tensor.grad_fn() && tensor.requires_grad();
+  meta.is_view_ = false;
+  std::vector<std::tuple<
+      at::Tensor,
+      std::unique_ptr<torch::autograd::ViewFunc>,
+      std::function<at::Tensor(const at::Tensor&)>>>
+      cut;
+  for (const auto* info : infos) {
+    auto& fields = const_cast<torch::autograd::ViewInfo&>(*info);
+    cut.emplace_back(
+        std::move(fields.base_),
+        std::move(fields.view_fn_),
+        std::exchange(fields.rev_view_fn_, nullptr));
+  }
+  return true;
 }
 
 inline size_t weak_reference_count(const c10::Storage& storage) {
@@ -81,26 +137,53 @@ inline int backward_pass_id() {
   return torch::autograd::get_current_graph_task_id();
 }
 
+// Whether the innermost Python function of this thread has that name.
+inline bool caller_is_named(const char* name) {
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (frame == nullptr) {
+    return false;
+  }
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  const bool matches = PyUnicode_CompareWithASCIIString(code->co_name, name) == 0;
+  Py_DECREF(code);
+  return matches;
+}
+
+inline bool caller_is_in_module(const char* name) {
+  static PyObject* key = PyUnicode_InternFromString("__name__");
+  PyObject* globals = PyEval_GetGlobals();
+  PyObject* module = globals == nullptr ? nullptr : PyDict_GetItem(globals, key);
+  return module != nullptr && PyUnicode_Check(module) &&
+         PyUnicode_CompareWithASCIIString(module, name) == 0;
+}
+
 // Whether autograd itself is the caller, with no hook or custom backward of the user's between. Its
 // device threads have no Python frame, and the thread that called backward has only that call's.
 inline bool autograd_is_the_caller() {
-  PyFrameObject* frame = PyEval_GetFrame();
-  if (frame == nullptr) {
-    return true;
-  }
-  PyCodeObject* code = PyFrame_GetCode(frame);
-  const bool is_engine =
-      PyUnicode_CompareWithASCIIString(code->co_name, "_engine_run_backward") == 0;
-  Py_DECREF(code);
-  return is_engine;
+  return PyEval_GetFrame() == nullptr || caller_is_named("_engine_run_backward");
 }
 
-// Whether the caller is `torch.utils.checkpoint`, fetching the inputs of a region to run it again.
+// Whether the caller is `torch.utils.checkpoint`, saving or fetching the inputs of a region.
 inline bool checkpoint_is_the_caller() {
-  PyObject* globals = PyEval_GetGlobals();
-  PyObject* module = globals == nullptr ? nullptr : PyDict_GetItemString(globals, "__name__");
-  return module != nullptr && PyUnicode_Check(module) &&
-         PyUnicode_CompareWithASCIIString(module, "torch.utils.checkpoint") == 0;
+  return caller_is_in_module("torch.utils.checkpoint");
+}
+
+// Whether the node that is saving the tensor is the one that made it. A pack hook is not told.
+inline bool is_saved_by_its_maker(const at::Tensor& tensor) {
+  const auto& maker = tensor.grad_fn();
+  if (!maker) {
+    return false;
+  }
+  if (!is_built_in(*maker) && function_is_saving(maker)) {
+    return true;
+  }
+  if (key_of(*maker) != newest_node()) {
+    return false;
+  }
+  // The newest node is the saver, with two exceptions. Checkpointing saves a region's inputs with
+  // no node. A Function's forward may have made nodes, though a view that it wrote to gets one too.
+  const bool is_region_input = checkpoint_is_the_caller() && !caller_is_named("backward");
+  return !is_region_input && (tensor.is_view() || !caller_is_in_module("torch.autograd.function"));
 }
 
 #if TSE_TORCH_AT_LEAST(2, 16)

@@ -100,7 +100,7 @@ struct Record : std::enable_shared_from_this<Record> {
     return copy || rebuilder;
   }
   bool is_sole_owner() const {
-    return storage && compat::is_only_holder(*storage.unsafeGetStorageImpl());
+    return storage && compat::is_held_only_by(*storage.unsafeGetStorageImpl(), 1);
   }
   // Whether a running backward pass has still to read it, and whether it will do so soon.
   bool is_needed() const {
@@ -154,6 +154,8 @@ struct Record : std::enable_shared_from_this<Record> {
   decltype(Arrival::prepare_use) prepare_use_;
   std::shared_ptr<DeferredChecks> checks_;  // See Note [Deferred checks].
 };
+
+using Records = c10::SmallVector<std::shared_ptr<Record>, 1>;
 
 // The record, and if it is dropped its sources, and theirs in turn: all that loading it touches.
 std::vector<std::shared_ptr<Record>> with_sources(std::vector<std::shared_ptr<Record>> records);

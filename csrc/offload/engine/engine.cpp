@@ -7,6 +7,7 @@
 #include "budget_lane.h"
 #include "offload/base/python_calls.h"
 #include "offload/core/backward_pass.h"
+#include "offload/core/originals.h"
 #include "offload/memory/arena.h"
 
 namespace tse::offload {
@@ -98,7 +99,9 @@ Engine::Engine(py::object setup)
     : setup_(std::move(setup)),
       stats_(setup_.attr(interned("stats"))),
       min_bytes_(setup_.attr(interned("min_bytes")).cast<size_t>()),
-      is_budget_(!setup_.attr(interned("make_planner")).is_none()) {}
+      is_budget_(!setup_.attr(interned("make_planner")).is_none()) {
+  wrap_readers_of_saved_tensors();
+}
 
 void Engine::enter() {
   const bool serves_cpu =
@@ -106,7 +109,7 @@ void Engine::enter() {
   auto lease = serves_cpu ? lease_arena() : nullptr;
   if (innermost_block(this).engine == nullptr) {
     close_failed_passes();
-    Contents::collect();
+    HeldTensor::collect();
     for (const auto& lane : live_lanes()) {
       lane->begin_block();
     }
@@ -145,8 +148,13 @@ void Engine::synchronize() {
 
 std::unique_ptr<Packed> Engine::pack(py::handle object) {
   const at::Tensor tensor = THPVariable_Unpack(object.ptr());
+  Sorted sorted;
+  sort(object, tensor, sorted);
   std::unique_ptr<Packed> packed(new Packed{
-      {tensor, save(object, tensor)}, shared_from_this(), innermost_block(this).arena_lease});
+      {tensor, compat::is_saved_by_its_maker(tensor), std::move(sorted.records)},
+      std::move(sorted.tickets),
+      shared_from_this(),
+      innermost_block(this).arena_lease});
   ++saves_;
   if (const auto lane = existing_lane(tensor.device())) {
     const bool is_forward = compat::backward_pass_id() < 0 || !is_inside_custom_backward();
@@ -155,44 +163,33 @@ std::unique_ptr<Packed> Engine::pack(py::handle object) {
   return packed;
 }
 
-std::shared_ptr<Contents> Engine::save(py::handle object, const at::Tensor& tensor) {
+void Engine::sort(py::handle object, const at::Tensor& tensor, Sorted& sorted) {
   // A parameter would never leave anyway, so skip the bookkeeping. They are a third of all saves.
   const auto stays = is_parameter(object, tensor)   ? std::optional(Reason::kParameter)
                      : innermost_block(this).paused ? std::optional(Reason::kPaused)
                      : is_inside_custom_backward()  ? std::optional(Reason::kNewest)
                                                     : std::nullopt;
-  if (is_plain_dense(*tensor.unsafeGetTensorImpl())) {
-    return stays == Reason::kParameter ? keep(tensor, *stays) : save_dense(tensor, stays);
+  if (is_plain_dense(tensor)) {
+    return stays == Reason::kParameter ? stats_.add_kept(*stays, int64_t(tensor.nbytes()))
+                                       : sort_dense(tensor, stays, sorted);
   }
-  if (!stays) {
-    const auto save_part = make_callable([this](c10::ArrayRef<PyObject*> arguments) {
-      const py::handle part = arguments.at(0);
-      const auto inner = part.cast<at::Tensor>();
-      std::unique_ptr<Packed> packed(
-          new Packed{{inner, save(part, inner)}, shared_from_this(), nullptr});
-      packed->saved.skip_version_check();  // Autograd would check only the wrapper's.
-      const bool may_leave = packed->saved.contents->may_leave();
-      return py::make_tuple(Packed::to_python(std::move(packed)), may_leave);
-    });
-    py::object parts = setup_.attr(interned("save_wrapper"))(object, save_part);
-    if (!parts.is_none()) {
-      const bool may_leave = parts.attr(interned("may_leave")).cast<bool>();
-      return may_leave ? Contents::of_wrapper(tensor, std::move(parts)) : Contents::kept(tensor);
+  if (const auto parts = stays ? std::vector<at::Tensor>() : movable_parts(tensor);
+      !parts.empty()) {
+    for (const at::Tensor& part : parts) {
+      sort(py::cast(part), part, sorted);
     }
+    return;
   }
   const auto reason = stays.value_or(Reason::kUnsupported);
   const auto nbytes = setup_.attr(interned("data_bytes"))(object).cast<int64_t>();
   stats_.add_kept(reason, nbytes);
-  auto contents = Contents::kept(tensor);
   if (const auto lane = reason == Reason::kParameter ? nullptr : lane_for(tensor.device())) {
     lane->note_save(nullptr, nbytes);
-    contents->ticket = lane->ledger->journal->note_save(tensor, nbytes, nullptr, reason);
+    sorted.tickets.push_back(lane->ledger->journal->note_save(tensor, nbytes, nullptr, reason));
   }
-  return contents;
 }
 
-std::shared_ptr<Contents> Engine::save_dense(
-    const at::Tensor& tensor, std::optional<Reason> stays) {
+void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorted& sorted) {
   const auto& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   const auto [start, stop] = byte_range(*tensor.unsafeGetTensorImpl());
   if (!stays && (start == stop || storage.nbytes() < min_bytes_)) {
@@ -212,29 +209,27 @@ std::shared_ptr<Contents> Engine::save_dense(
       record->count_as(Reason::kInUse);
     }
   }
-  std::shared_ptr<Ticket> ticket;
   if (lane) {
     lane->note_save(stays ? nullptr : record.get(), stop - start);
     record = record ? record : Record::holding(storage);
-    ticket = lane->ledger->journal->note_save(
-        tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse));
+    sorted.tickets.push_back(lane->ledger->journal->note_save(
+        tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse)));
   }
-  auto contents = stays ? keep(tensor, *stays) : Contents::on_record(tensor, std::move(record));
-  contents->ticket = std::move(ticket);
-  return contents;
-}
-
-std::shared_ptr<Contents> Engine::keep(const at::Tensor& tensor, Reason reason) {
-  stats_.add_kept(reason, int64_t(tensor.numel() * tensor.itemsize()));
-  return Contents::kept(tensor);
+  if (stays) {
+    stats_.add_kept(*stays, int64_t(tensor.nbytes()));
+  } else {
+    sorted.records.push_back(std::move(record));
+  }
 }
 
 at::Tensor Engine::unpack(const Packed& packed) {
   const auto prefetcher = packed.engine ? packed.engine->advance_pass(packed.saved) : nullptr;
   const bool is_trusted = reader_is_trusted();
   if (prefetcher) {
-    prefetcher->lane->decide(Phase::kBackward, packed.saved.contents->record());
-    prefetcher->lane->ledger->journal->note_read(packed.saved.contents->ticket.get(), is_trusted);
+    prefetcher->lane->decide(
+        Phase::kBackward, packed.saved.records.empty() ? nullptr : packed.saved.records[0]);
+    prefetcher->lane->ledger->journal->note_read(
+        packed.tickets.empty() ? nullptr : packed.tickets[0].get(), is_trusted);
   }
   at::Tensor tensor = packed.saved.unpack(is_trusted);
   if (prefetcher) {
@@ -242,7 +237,7 @@ at::Tensor Engine::unpack(const Packed& packed) {
     prefetcher->prefetch();
     prefetcher->lane->note_loaded();
   }
-  return tensor;
+  return hand_back(std::move(tensor), !packed.saved.is_result);
 }
 
 std::shared_ptr<Prefetcher> Engine::advance_pass(const SavedTensor& saved) {

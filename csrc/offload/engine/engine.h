@@ -16,6 +16,7 @@ struct Packed {
   static const Packed& from_python(py::handle object);
 
   SavedTensor saved;
+  c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
   std::shared_ptr<Engine> engine;  // Null for a tensor that was kept with no engine's knowledge.
   std::shared_ptr<void> arena_lease;
 };
@@ -52,9 +53,13 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
 
   void on_op(OpCall& call) override;
 
-  std::shared_ptr<Contents> save(py::handle object, const at::Tensor& tensor);
-  std::shared_ptr<Contents> save_dense(const at::Tensor& tensor, std::optional<Reason> stays);
-  std::shared_ptr<Contents> keep(const at::Tensor& tensor, Reason reason);
+  // What a save comes to: one entry for a storage, and several for a wrapper.
+  struct Sorted {
+    Records records;
+    c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
+  };
+  void sort(py::handle object, const at::Tensor& tensor, Sorted& sorted);
+  void sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorted& sorted);
 
   // Null outside a backward pass, and for a device that has no lane.
   std::shared_ptr<Prefetcher> advance_pass(const SavedTensor& saved);

@@ -37,7 +37,7 @@ void Lane::note_save(Record* record, size_t nbytes) {
 }
 
 void Lane::decide(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
-  Contents::collect(scans);
+  HeldTensor::collect(scans);
   ledger->collect(scans);
   outbox_.forget_empty();
   meter_.arrive(phase, freed_bytes());
@@ -56,7 +56,7 @@ void Lane::end_pass() {
   meter_.end_pass();
   ledger->journal->end_step(meter_);
   outbox_.timer = nullptr;
-  Contents::collect();
+  HeldTensor::collect();
   ledger->collect();
   step_is_open_ = false;
   on_step_ended();
@@ -65,7 +65,7 @@ void Lane::end_pass() {
 void Lane::synchronize() {
   // A record that was read on its way out is ours alone again only when its copy is finished.
   outbox_.drain();
-  Contents::collect(SIZE_MAX);
+  HeldTensor::collect(SIZE_MAX);
   ledger->collect(SIZE_MAX);
   if (step_is_open_ || ledger->bytes(State::kIdle) > 0) {
     balance(Phase::kForward, nullptr);

@@ -193,7 +193,8 @@ void stop_observing(const OpListener* listener) {
     at::removeCallback(observed.callback);
   }
   const auto ends_tracking = c10::make_scope_exit(end_tracking);
-  Contents::collect();  // What the block's last ops saved can be dropped only if it is ours by now.
+  HeldTensor::collect();  // What the block's last ops saved can be dropped only if it is ours by
+                          // now.
 }
 
 }  // namespace tse::offload

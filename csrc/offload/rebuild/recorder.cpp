@@ -13,10 +13,6 @@ constexpr int kMaxRecipeDepth = 24;
 // less than taking its checksum.
 constexpr size_t kAlwaysCopiedBytes = 4096;
 
-const c10::Storage& storage_under(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage();
-}
-
 bool is_activation(const at::Tensor& tensor) {
   return (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
 }
