@@ -11,7 +11,8 @@ std::vector<FunctionSpec> wrapper_functions();
 std::vector<FunctionSpec> arena_functions();
 std::vector<FunctionSpec> offload_functions();
 
-// Adds the offloading engine and its hooks. Throws.
+// Adds the offloading engine and its hooks, and then its `with` blocks. Both throw.
 void add_engine(PyObject* module);
+void add_blocks(PyObject* module);
 
 }  // namespace tse::python

@@ -107,10 +107,8 @@ void add_engine(PyObject* module) {
   const auto scope = py::reinterpret_borrow<py::module_>(module);
   py::class_<Engine, std::shared_ptr<Engine>>(scope, "Engine", py::module_local())
       .def(py::init<py::object>())
-      .def("enter", &Engine::enter)
-      .def("exit", &Engine::exit)
-      .def("pause", &Engine::pause)
-      .def("resume", &Engine::resume)
+      .def("is_open", &Engine::is_open)
+      .def("is_entered", &Engine::is_entered)
       .def("synchronize", &Engine::synchronize)
       .def("last_steps", &last_steps)
       .def("pack_hook", &pack_hook);

@@ -31,20 +31,6 @@ void raise_later(THPObjectPtr exception) {
   }
 }
 
-void call_despite_interrupts(PyObject* callback) {
-  // A callback that fails this many times in a row has a fault, and is not being interrupted.
-  constexpr int kAttempts = 4;
-  THPObjectPtr interrupt;
-  for (int attempt = 1; !THPObjectPtr(PyObject_CallNoArgs(callback)); ++attempt) {
-    if (attempt == kAttempts) {
-      PyErr_WriteUnraisable(callback);
-      return;
-    }
-    interrupt = take_exception();
-  }
-  raise_later(std::move(interrupt));
-}
-
 void run_finalizer(PyObject* capsule) {
   if (!Py_IsInitialized()) {
     return;  // The interpreter is exiting, and the system is about to reclaim everything.
@@ -53,15 +39,25 @@ void run_finalizer(PyObject* capsule) {
   PyErr_Fetch(&type, &value, &traceback);
   {
     THPObjectPtr callback(static_cast<PyObject*>(PyCapsule_GetPointer(capsule, kFinalizerName)));
-    call_despite_interrupts(callback.get());
+    raise_later(call_despite_interrupts(callback.get()));
   }
   PyErr_Restore(type, value, traceback);
 }
 
 }  // namespace
 
-void raise_later() {
-  raise_later(take_exception());
+THPObjectPtr call_despite_interrupts(PyObject* callback) {
+  // A callback that fails this many times in a row has a fault, and is not being interrupted.
+  constexpr int kAttempts = 4;
+  THPObjectPtr interrupt;
+  for (int attempt = 1; !THPObjectPtr(PyObject_CallNoArgs(callback)); ++attempt) {
+    if (attempt == kAttempts) {
+      PyErr_WriteUnraisable(callback);
+      return {};
+    }
+    interrupt = take_exception();
+  }
+  return interrupt;
 }
 
 PyObject* make_finalizer(PyObject* callback) {

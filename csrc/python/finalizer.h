@@ -1,6 +1,7 @@
 #pragma once
 
 #include <torch/csrc/python_headers.h>
+#include <torch/csrc/utils/object_ptr.h>
 
 namespace tse::python {
 
@@ -16,7 +17,8 @@ namespace tse::python {
 // the exception on to the code that runs next.
 PyObject* make_finalizer(PyObject* callback);
 
-// Clears the current exception, and has the main thread raise it in the Python code that runs next.
-void raise_later();
+// Calls an idempotent callback until it has run to its end. Returns the exception that interrupted
+// it, or null.
+THPObjectPtr call_despite_interrupts(PyObject* callback);
 
 }  // namespace tse::python

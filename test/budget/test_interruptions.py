@@ -1,10 +1,14 @@
 """Forks and Ctrl-C around recomputation, in a process of their own."""
 
 import sys
+import threading
 
 import pytest
 
+import torch_storage_ext as tse
+from offload_support import leaf
 from support import run_code
+from torch_storage_ext.offload._disk import spills
 
 CODE = """
 import os, torch
@@ -45,3 +49,21 @@ check(other_graph)
 def test_fork_recomputes_and_every_interrupt_arrives_and_spoils_no_later_step():
     process = run_code(CODE, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"}, timeout=120)
     assert (process.stdout, process.stderr) == ("0\n", "")
+
+
+def test_error_between_two_ops_is_raised_on_the_thread_where_it_happened(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise KeyError("no disk")
+
+    def work():
+        with pytest.raises(KeyError, match="no disk"), budget:  # noqa: PT012
+            hidden = leaf("cpu", 1024).cumsum(0).sin()
+            hidden.neg()  # Saves nothing, so the first write starts from the observer.
+        raised.append(True)
+
+    monkeypatch.setattr(spills.Disk, "write", refuse)
+    budget, raised = tse.MemoryBudget(0, min_bytes=0, directory=tmp_path), []
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert raised

@@ -127,3 +127,31 @@ def test_training_goes_on_after_the_main_thread_has_ended(tmp_path):
         tmp_path,
     )
     assert output == "done\n"
+
+
+def test_no_interrupt_leaves_a_block_open(tmp_path):
+    output = run(
+        """
+        import contextlib, random, signal
+        from torch_storage_ext.compat import trl
+
+        model = torch.nn.Sequential(torch.nn.Identity())
+        model.add_module("head", torch.nn.Identity())
+        managers = [offloader, tse.MemoryBudget(), trl.get_act_offloading_ctx_manager(model)]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        choose, left_open = random.Random(0), 0
+        for manager in managers * 300:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, choose.uniform(1e-5, 3e-4))
+                while True:
+                    with manager:
+                        with manager.paused(), trl.NoOpManager():
+                            model(x)
+            torch.func.grad(torch.sin)(torch.ones(()))  # Raises if any hooks are still set.
+            left_open += manager._engine.is_entered() or bool(model.head._forward_hooks)
+        check(forward())
+        print(left_open)
+        """,
+        tmp_path,
+    )
+    assert output == "0\n"

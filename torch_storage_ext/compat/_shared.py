@@ -2,17 +2,14 @@
 
 import math
 import os
-from typing import TypeVar
-
-from torch.autograd.graph import saved_tensors_hooks
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.integrations import _output_head
 from torch_storage_ext.offload import ActivationOffloader
+from torch_storage_ext.offload._hooks import NativeBlock
 
 Directory = str | os.PathLike[str] | None
-_Self = TypeVar("_Self", bound="CompatOffloader")
 
 # Version 0.1.0 left its hooks on the model, so models that it pickled ask for these two names.
 _before_exempt_module = _output_head.pause_for_module
@@ -51,18 +48,11 @@ class CompatOffloader(ActivationOffloader):
         )
 
     @outside_dynamo
-    def __enter__(self: _Self) -> _Self:  # type: ignore[override]
-        super().__enter__()
-        _output_head.begin_sparing(self)
-        return self
-
-    @outside_dynamo
-    def __exit__(self, *args: object) -> None:
-        _output_head.end_sparing()
-        super().__exit__(*args)
+    def _on_open_or_close(self) -> None:
+        _output_head.update_sparing(self._engine)
 
 
-class NoOpManager(saved_tensors_hooks):
+class NoOpManager(NativeBlock):
     """A context manager whose saved tensors stay where they are, whatever hooks are around it.
 
     >>> with ActivationOffloader() as offloader, NoOpManager():

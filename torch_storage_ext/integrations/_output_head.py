@@ -17,14 +17,12 @@ import logging
 import threading
 import weakref
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch.modules import put_forward_hooks, take_forward_hooks
-from torch_storage_ext.offload import ActivationOffloader
 
 _log = logging.getLogger("torch_storage_ext.compat")
 
@@ -36,41 +34,28 @@ class _ExemptModules:
         self._lock = threading.Lock()
         # Keyed by id, because a module that defines __eq__ may have no hash.
         self._modules = weakref.WeakValueDictionary[int, nn.Module]()
-        self._open_blocks = 0
+        self.open_engines: frozenset[_C.Engine] = frozenset()
 
     def add(self, module: nn.Module) -> None:
         with self._lock:
             self._modules[id(module)] = module
-            if self._open_blocks:
+            if self.open_engines:
                 put_forward_hooks(module, pause_for_module, resume_after_module)
 
-    def open_block(self) -> None:
+    def update(self, engine: _C.Engine) -> None:
         with self._lock:
-            self._open_blocks += 1
-            if self._open_blocks == 1:
-                for module in self._modules.values():
+            others = self.open_engines - {engine}
+            self.open_engines = others | {engine} if engine.is_open() else others
+            for module in self._modules.values():
+                if self.open_engines:
                     put_forward_hooks(module, pause_for_module, resume_after_module)
-
-    def close_block(self) -> None:
-        with self._lock:
-            self._open_blocks -= 1
-            if self._open_blocks == 0:
-                for module in self._modules.values():
+                else:
                     take_forward_hooks(module)
-
-
-@dataclass
-class _Block:
-    offloader: ActivationOffloader
-    pauses: list[tuple[nn.Module, AbstractContextManager[None]]] = field(default_factory=list)
-
-    def end_last_pause(self) -> None:
-        self.pauses.pop()[1].__exit__(None, None, None)
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.blocks: list[_Block] = []
+        self.pauses: list[tuple[nn.Module, _C.Pause]] = []
 
 
 _exempt = _ExemptModules()
@@ -126,32 +111,28 @@ def exempt_like_trl(model: nn.Module, *, warn: bool) -> None:
             exempt(module)
 
 
-def begin_sparing(offloader: ActivationOffloader) -> None:
-    """Makes the block of `offloader` that this thread has just entered a sparing one."""
-    _thread.blocks.append(_Block(offloader))
-    _exempt.open_block()
+def update_sparing(engine: _C.Engine) -> None:
+    """Takes note that a sparing block has opened or closed. Calling it again does no harm."""
+    _exempt.update(engine)
+    # torch calls no forward hook after a KeyboardInterrupt, so the block has ended those pauses.
+    if not _entered_engines():
+        _thread.pauses.clear()
 
 
-def end_sparing() -> None:
-    block = _thread.blocks.pop()
-    # torch calls no forward hook after a KeyboardInterrupt, so a pause may still be open.
-    while block.pauses:
-        block.end_last_pause()
-    _exempt.close_block()
+def _entered_engines() -> list[_C.Engine]:
+    return [engine for engine in _exempt.open_engines if engine.is_entered()]
 
 
 def pause_for_module(module: nn.Module, args: object) -> None:
     # A compiled graph saves all its tensors at its end, so there is nothing to pause inside it.
-    if not torch.compiler.is_compiling() and _thread.blocks:
-        block = _thread.blocks[-1]
-        pause = block.offloader.paused()
-        pause.__enter__()
-        block.pauses.append((module, pause))
+    if not torch.compiler.is_compiling():
+        for pause in map(_C.Pause, _entered_engines()):
+            pause.__enter__()
+            _thread.pauses.append((module, pause))
 
 
 def resume_after_module(module: nn.Module, args: object, output: object) -> None:
-    if not torch.compiler.is_compiling() and _thread.blocks:
-        block = _thread.blocks[-1]
-        # This also runs if an earlier pre-hook raised before ours was reached.
-        if block.pauses and block.pauses[-1][0] is module:
-            block.end_last_pause()
+    # This also runs if an earlier pre-hook raised before ours was reached.
+    if not torch.compiler.is_compiling():
+        while _thread.pauses and _thread.pauses[-1][0] is module:
+            _thread.pauses.pop()[1].__exit__(None, None, None)

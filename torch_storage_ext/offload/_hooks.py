@@ -1,7 +1,8 @@
 """What `ActivationOffloader` and `MemoryBudget` have in common."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -12,15 +13,33 @@ from torch_storage_ext.offload._facts import DeviceStep
 from torch_storage_ext.offload._report import StepReport
 from torch_storage_ext.offload._setup import EngineSetup
 
-_Self = TypeVar("_Self", bound="EngineHooks")
 _RUNNING_STATE = ("stats", "_engine", "pack_hook", "unpack_hook")
 
 
-class EngineHooks(saved_tensors_hooks):
+class NativeBlock(saved_tensors_hooks):
+    """Saved-tensor hooks whose `with` block Ctrl-C cannot leave open.
+
+    See Note [Blocks open and close in C++] in csrc/python/block_bindings.cpp.
+
+    Attributes:
+        _engine: Is told of the block.
+        _on_open_or_close: Is called after each, and again if it is interrupted.
+    """
+
+    _engine: _C.Engine | None = None
+    _on_open_or_close: Callable[..., None] | None = None
+
+    __enter__ = _C.enter_block  # type: ignore[assignment]
+    __exit__ = _C.exit_block
+
+
+class EngineHooks(NativeBlock):
     """Saved-tensor hooks that are served by a native engine of their own.
 
     A copy or a pickle has the same settings, a new engine and new stats.
     """
+
+    _engine: _C.Engine
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
@@ -43,27 +62,12 @@ class EngineHooks(saved_tensors_hooks):
         vars(self).update(state)
         self._start()
 
-    @outside_dynamo
-    def __enter__(self: _Self) -> _Self:  # type: ignore[override]
-        self._engine.enter()
-        try:
-            super().__enter__()
-        except BaseException:  # torch.func's transforms forbid saved-tensor hooks.
-            self._engine.exit()
-            raise
-        return self
-
-    @outside_dynamo
-    def __exit__(self, *args: object) -> None:
-        super().__exit__(*args)
-        self._engine.exit()
-
     def paused(self) -> AbstractContextManager[None]:
         """A block, on this thread, whose saved tensors stay where they are.
 
         Use it where backward will need the tensors at once, as in the output head and the loss.
         """
-        return _Pause(self._engine)
+        return _C.Pause(self._engine)
 
     @outside_dynamo
     def synchronize(self) -> None:
@@ -86,16 +90,3 @@ class EngineHooks(saved_tensors_hooks):
                 "device that it serves, and then a backward pass."
             )
         return StepReport(steps)
-
-
-class _Pause:
-    def __init__(self, engine: _C.Engine) -> None:
-        self._engine = engine
-
-    @outside_dynamo
-    def __enter__(self) -> None:
-        self._engine.pause()
-
-    @outside_dynamo
-    def __exit__(self, *args: object) -> None:
-        self._engine.resume()

@@ -61,6 +61,7 @@ class EngineSetup:
         self._overflow_disk: Disk | None = None
         self._overflow_warning: str | None = None
 
+    @outside_dynamo
     def begin_block(self) -> None:
         start_new_files()
         sweep_files()

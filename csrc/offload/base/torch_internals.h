@@ -6,6 +6,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/Event.h>
+#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
@@ -130,6 +131,29 @@ bool function_is_saving(const NodePointer& node) {
 // How many pairs of saved-tensor hooks this thread has set. Only the innermost is called.
 inline size_t saved_tensors_hooks_depth() {
   return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+}
+
+// Takes this thread's innermost hooks with that pack hook away, or else its innermost of all.
+// Others may lie above them, as checkpointing's do until an exception that passed through it is
+// dropped.
+inline void remove_saved_tensors_hooks(PyObject* pack_hook) {
+  using Hooks = at::SavedTensorDefaultHooks;
+  std::vector<decltype(Hooks::pop_hooks())> popped;
+  bool is_found = false;
+  while (!is_found && saved_tensors_hooks_depth() > 0) {
+    popped.push_back(Hooks::pop_hooks());
+    is_found = popped.back().first.ptr(getPyInterpreter()) == pack_hook;
+  }
+  for (size_t i = popped.size(); i-- > 0;) {
+    if (i != (is_found ? popped.size() - 1 : 0)) {
+      Hooks::push_hooks(std::move(popped[i].first), std::move(popped[i].second));
+    }
+  }
+}
+
+inline void push_saved_tensors_hooks(py::handle pack_hook, py::handle unpack_hook) {
+  py::module_::import("torch._C._autograd")
+      .attr("_push_saved_tensors_default_hooks")(pack_hook, unpack_hook);
 }
 
 // -1 outside a backward pass.

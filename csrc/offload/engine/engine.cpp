@@ -37,13 +37,22 @@ OpenBlock innermost_block(const Engine* engine) {
   return {nullptr, false, 0, nullptr};
 }
 
-OpenBlock close_block(const Engine* engine) {
+// Pauses inside the block or pause end with it, as an interrupt may have left one open.
+OpenBlock close_block(const Engine* engine, bool paused) {
   const auto last = std::find_if(open_blocks.rbegin(), open_blocks.rend(), [&](const auto& block) {
-    return block.engine == engine;
+    return block.engine == engine && block.paused == paused;
   });
   TORCH_CHECK(last != open_blocks.rend(), "this thread is not inside the block that it is leaving");
-  OpenBlock closed = std::move(*last);
-  open_blocks.erase(std::next(last).base());
+  const auto first = std::next(last).base();
+  OpenBlock closed = *first;
+  open_blocks.erase(
+      std::remove_if(
+          first,
+          open_blocks.end(),
+          [&](const auto& block) {
+            return &block == &*first || (!paused && block.engine == engine);
+          }),
+      open_blocks.end());
   return closed;
 }
 
@@ -116,19 +125,35 @@ void Engine::enter() {
     setup_.attr(interned("begin_block"))();
   }
   open_blocks.push_back({this, false, saves_, std::move(lease)});
+  ++open_blocks_;
   if (is_budget_) {
     start_observing(shared_from_this());
   }
 }
 
-void Engine::exit() {
-  const OpenBlock block = close_block(this);
+size_t Engine::exit() {
+  const OpenBlock block = close_block(this, /*paused=*/false);
+  --open_blocks_;
   if (is_budget_) {
     stop_observing(this);
   }
-  for (const auto& lane : live_lanes()) {
-    lane->decide(Phase::kBetween, nullptr, saves_ - block.first_save);
+  return saves_ - block.first_save;
+}
+
+void Engine::after_exit(size_t saves_in_block) {
+  if (is_budget_) {
+    // What the block's last ops saved can be dropped only if it is ours by now.
+    const auto ends_tracking = c10::make_scope_exit(end_tracking);
+    HeldTensor::collect();
   }
+  rethrow_observer_error();
+  for (const auto& lane : live_lanes()) {
+    lane->decide(Phase::kBetween, nullptr, saves_in_block);
+  }
+}
+
+bool Engine::is_entered() const {
+  return innermost_block(this).engine != nullptr;
 }
 
 void Engine::pause() {
@@ -136,7 +161,7 @@ void Engine::pause() {
 }
 
 void Engine::resume() {
-  close_block(this);
+  close_block(this, /*paused=*/true);
 }
 
 void Engine::synchronize() {
@@ -147,6 +172,7 @@ void Engine::synchronize() {
 }
 
 std::unique_ptr<Packed> Engine::pack(py::handle object) {
+  rethrow_observer_error();
   const at::Tensor tensor = THPVariable_Unpack(object.ptr());
   Sorted sorted;
   sort(object, tensor, sorted);
@@ -223,6 +249,7 @@ void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, S
 }
 
 at::Tensor Engine::unpack(const Packed& packed) {
+  rethrow_observer_error();
   const auto prefetcher = packed.engine ? packed.engine->advance_pass(packed.saved) : nullptr;
   const bool is_trusted = reader_is_trusted();
   if (prefetcher) {

@@ -30,11 +30,20 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   // `setup` is an EngineSetup of offload/_setup.py.
   explicit Engine(py::object setup);
 
-  // These four open and close a block or a pause on the calling thread.
+  // These open and close a block or a pause on the calling thread. `enter` and `pause` change
+  // nothing if they throw, and the other two throw only if there is nothing to close. `after_exit`
+  // does the work that may fail.
   void enter();
-  void exit();
+  size_t exit();
+  void after_exit(size_t saves_in_block);
   void pause();
   void resume();
+
+  // Whether any thread is inside a block, and whether this one is.
+  bool is_open() const {
+    return open_blocks_ > 0;
+  }
+  bool is_entered() const;
 
   void synchronize();
 
@@ -79,7 +88,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   Lanes lanes_;
   std::shared_ptr<HostMemory> host_;
   std::map<int, std::shared_ptr<Pass>> passes_;
-  size_t saves_ = 0;
+  size_t saves_ = 0, open_blocks_ = 0;
 };
 
 }  // namespace tse::offload

@@ -1,8 +1,5 @@
 #include "observer.h"
 
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/Exceptions.h>
-
 #include "offload/core/saved_tensor.h"
 #include "python/finalizer.h"
 
@@ -21,6 +18,7 @@ struct ObservedThread {
   std::vector<Subscription> listeners;
   at::CallbackHandle callback = 0;
   Inside inside = Inside::kNothing;
+  std::exception_ptr error;
 };
 
 // Threads that inherit the callback, such as autograd's, have no listener here.
@@ -31,7 +29,7 @@ struct CallContext final : at::ObserverContext {
   ObservedThread* thread = &observed;
 };
 
-// torch only logs an exception from a callback, so hand it to the Python code that runs next.
+// torch only logs an exception from a callback, so it waits for `rethrow_observer_error`.
 template <typename Body>
 void with_gil_and_errors_deferred(Body body) {
   const py::gil_scoped_acquire gil;
@@ -39,8 +37,7 @@ void with_gil_and_errors_deferred(Body body) {
   try {
     body();
   } catch (...) {
-    torch::translate_exception_to_python(std::current_exception());
-    python::raise_later();
+    observed.error = observed.error ? observed.error : std::current_exception();
   }
 }
 
@@ -179,7 +176,7 @@ void start_observing(const std::shared_ptr<OpListener>& listener) {
             .needsOutputs(true)
             .scopes({at::RecordScope::FUNCTION}));
   }
-  observed.listeners.push_back({listener.get(), listener, compat::saved_tensors_hooks_depth() + 1});
+  observed.listeners.push_back({listener.get(), listener, compat::saved_tensors_hooks_depth()});
   begin_tracking();
 }
 
@@ -192,9 +189,12 @@ void stop_observing(const OpListener* listener) {
   if (listeners.empty()) {
     at::removeCallback(observed.callback);
   }
-  const auto ends_tracking = c10::make_scope_exit(end_tracking);
-  HeldTensor::collect();  // What the block's last ops saved can be dropped only if it is ours by
-                          // now.
+}
+
+void rethrow_observer_error() {
+  if (observed.error) {
+    std::rethrow_exception(std::exchange(observed.error, nullptr));
+  }
 }
 
 }  // namespace tse::offload

@@ -52,9 +52,13 @@ class OpListener {
 };
 
 // These apply to the calling thread, and may nest. Only the innermost listener is told of ops. It
-// must set its saved-tensor hooks right after it starts, as any others count as the user's.
+// must set its saved-tensor hooks just before it starts, as any others count as the user's.
 void start_observing(const std::shared_ptr<OpListener>& listener);
 void stop_observing(const OpListener* listener);
+
+// An error cannot pass through torch's callbacks. It is kept for the thread that it happened on,
+// which must call this at each save, at each read and at the end of its block.
+void rethrow_observer_error();
 
 template <typename Visit>
 void for_each_tensor_in(const c10::IValue& value, Visit visit) {
