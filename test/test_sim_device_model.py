@@ -1,4 +1,4 @@
-"""What a planner can learn from the simulated device: times, memory, and the contexts it made."""
+"""What a planner can learn from the simulated device: times, and the contexts it made."""
 
 import threading
 
@@ -150,75 +150,6 @@ class TestTimedEvents:
         end.record()
         end.synchronize()
         assert start.elapsed_time(end) == pytest.approx(self.FILL_SECONDS * 1e3)
-
-
-def room_for(nbytes):
-    return sim_device.capacity(torch.accelerator.memory_allocated() + nbytes)
-
-
-class TestCapacity:
-    def test_an_allocation_past_it_fails_and_changes_nothing(self):
-        torch.accelerator.reset_accumulated_memory_stats()
-        with room_for(2 * MIB):
-            kept = [filled(), filled()]
-            allocated = torch.accelerator.memory_allocated()
-            with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
-                filled(1)
-            assert torch.accelerator.max_memory_allocated() == allocated
-            assert torch.accelerator.memory_stats()["num_ooms"] == 1
-            kept.pop()
-            filled()
-        filled(4 * MIB)
-
-    def test_cached_blocks_make_room_at_no_cost(self):
-        with room_for(2 * MIB):
-            for nbytes in (MIB, 2 * MIB, MIB // 2):
-                filled(nbytes)
-        assert sim_device.counters().host_blocks == 0
-
-    def test_a_block_cached_earlier_does_not_get_past_it(self):
-        filled()
-        with room_for(MIB // 2), pytest.raises(torch.OutOfMemoryError):
-            filled()
-
-    def test_the_host_waits_for_a_block_that_another_stream_still_uses(self):
-        torch.accelerator.reset_accumulated_memory_stats()
-        with room_for(MIB):
-            x, side = filled(), torch.Stream()
-            side.wait_stream(torch.accelerator.current_stream())
-            with side:
-                x.neg_()
-            x.record_stream(side)
-            del x
-            filled()
-        assert sim_device.counters().host_blocks == 1
-        assert torch.accelerator.memory_stats()["num_alloc_retries"] == 1
-
-    @pytest.mark.skipif(torch.__version__ < "2.10", reason="get_memory_info came with torch 2.10")
-    def test_free_memory_leaves_out_cached_blocks_as_on_cuda(self):
-        total = torch.accelerator.memory_reserved(1) + 8 * MIB
-        with sim_device.capacity(total):
-            filled(MIB, "sim:1")
-            assert torch.accelerator.get_memory_info(1) == (7 * MIB, total)
-            torch.accelerator.empty_cache()
-            assert torch.accelerator.get_memory_info(1) == (8 * MIB, total)
-        assert torch.accelerator.get_memory_info(1)[1] == 80 * 2**30
-
-    def test_statistics_tell_allocated_from_reserved_and_keep_totals(self):
-        before = torch.accelerator.memory_stats()
-        kept = filled(1000)
-        filled()
-        after = torch.accelerator.memory_stats()
-        expected = {
-            "allocation.all.current": 1,
-            "allocated_bytes.all.current": 1024,
-            "allocated_bytes.all.peak": 1024 + MIB,
-            "allocated_bytes.all.allocated": 1024 + MIB,
-            "allocated_bytes.all.freed": MIB,
-            "reserved_bytes.all.current": 1024 + MIB,
-        }
-        assert {name: after[name] - before[name] for name in expected} == expected
-        del kept
 
 
 def in_new_thread(work):

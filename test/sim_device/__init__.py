@@ -24,9 +24,11 @@ from . import _build
 __all__ = [
     "Counters",
     "Rates",
+    "allocator_scale",
     "capacity",
     "counters",
     "empty_caches",
+    "expandable_segments",
     "failing_pinning",
     "host_access",
     "ignoring",
@@ -35,6 +37,7 @@ __all__ = [
     "no_statistics",
     "no_streams",
     "now",
+    "other_processes",
     "rates",
     "reset_counters",
     "take_reports",
@@ -49,11 +52,17 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_drain_autograd_threads": (ctypes.c_char_p, []),
     "sim_host_access": (None, [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]),
     "sim_ignore_orderings": (ctypes.c_int, [ctypes.c_int]),
+    "sim_memory_fraction": (ctypes.c_double, [ctypes.c_int]),
     "sim_now_seconds": (ctypes.c_double, []),
     "sim_read_counters": (None, [ctypes.c_void_p]),
+    "sim_read_memory_info": (None, [ctypes.c_int, ctypes.c_void_p]),
     "sim_release_pinned_cache": (None, []),
     "sim_reset_counters": (None, []),
+    "sim_set_allocator_scale": (ctypes.c_int64, [ctypes.c_int64]),
     "sim_set_capacity": (ctypes.c_int64, [ctypes.c_int64]),
+    "sim_set_expandable_segments": (ctypes.c_bool, [ctypes.c_bool]),
+    "sim_set_memory_fraction": (None, [ctypes.c_int, ctypes.c_double]),
+    "sim_set_others_bytes": (ctypes.c_int64, [ctypes.c_int64]),
     "sim_swap_rates": (None, [ctypes.c_void_p]),
     "sim_take_reports": (ctypes.c_char_p, []),
     "sim_touched_devices": (ctypes.c_int, []),
@@ -206,10 +215,25 @@ def rates(chosen):
 
 
 def capacity(nbytes):
-    """A context manager that gives each device this much memory. More is an `OutOfMemoryError`."""
-    if not 0 <= nbytes < 2**63:
-        raise ValueError(f"a capacity must be from 0 to 2**63 - 1 bytes, not {nbytes!r}")
-    return _setting(_library().sim_set_capacity, int(nbytes))
+    """A context manager that gives each device this much memory, for reserved segments."""
+    return _setting(_library().sim_set_capacity, _checked_bytes("a capacity", nbytes))
+
+
+def other_processes(nbytes):
+    """A context manager in which other processes hold this much of each device's capacity."""
+    return _setting(_library().sim_set_others_bytes, _checked_bytes("what others hold", nbytes))
+
+
+def allocator_scale(divisor):
+    """A context manager that divides the allocator's sizes, for a model that is scaled down."""
+    if divisor not in [2**power for power in range(15)]:
+        raise ValueError(f"the divisor must be a power of two from 1 to 16384, not {divisor!r}")
+    return _setting(_library().sim_set_allocator_scale, int(divisor))
+
+
+def expandable_segments(enabled=True):
+    """A context manager that does what `expandable_segments:True` does to CUDA's allocator."""
+    return _setting(_library().sim_set_expandable_segments, enabled)
 
 
 def ignoring(ordering):
@@ -236,6 +260,12 @@ def no_statistics():
 def no_streams():
     """A context manager in which creating a stream or recording an event raises `RuntimeError`."""
     return _setting(_library().sim_allow_streams, False)
+
+
+def _checked_bytes(what, nbytes):
+    if not 0 <= nbytes < 2**63:
+        raise ValueError(f"{what} must be from 0 to 2**63 - 1 bytes, not {nbytes!r}")
+    return int(nbytes)
 
 
 def _swap_rates(library, chosen):

@@ -1,12 +1,15 @@
 """`torch.sim`: what torch and other libraries expect of a module such as `torch.cuda`."""
 
 import contextlib
+import ctypes
 
 import torch
 from torch import Event, Stream
 from torch.accelerator import current_device_index as current_device
 from torch.accelerator import current_stream, empty_cache, set_stream, synchronize
 from torch.accelerator import set_device_index as set_device
+
+from . import _library
 
 __all__ = [
     "Event",
@@ -18,11 +21,21 @@ __all__ = [
     "device_count",
     "empty_cache",
     "get_amp_supported_dtype",
+    "get_per_process_memory_fraction",
     "get_rng_state",
     "is_available",
     "is_initialized",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
     "set_device",
+    "set_per_process_memory_fraction",
     "set_rng_state",
     "set_stream",
     "stream",
@@ -80,6 +93,8 @@ def stream(which):
 def _index(which):
     """Takes a device, its name or its index. With no index, it is the current device."""
     index = which if isinstance(which, int | None) else torch.device(which).index
+    if index is not None and not 0 <= index < device_count():
+        raise ValueError(f"the simulated devices are sim:0 and sim:1, not {which!r}")
     return current_device() if index is None else index
 
 
@@ -94,3 +109,37 @@ def set_rng_state(state, device=None):
 def manual_seed_all(seed):
     for generator in default_generators:
         generator.manual_seed(seed)
+
+
+def _as_on_cuda(function):
+    """torch.accelerator's functions take their device by position only."""
+    return lambda device=None: function(_index(device))
+
+
+max_memory_allocated = _as_on_cuda(torch.accelerator.max_memory_allocated)
+max_memory_reserved = _as_on_cuda(torch.accelerator.max_memory_reserved)
+memory_allocated = _as_on_cuda(torch.accelerator.memory_allocated)
+memory_reserved = _as_on_cuda(torch.accelerator.memory_reserved)
+memory_stats = _as_on_cuda(torch.accelerator.memory_stats)
+reset_accumulated_memory_stats = _as_on_cuda(torch.accelerator.reset_accumulated_memory_stats)
+reset_peak_memory_stats = _as_on_cuda(torch.accelerator.reset_peak_memory_stats)
+
+
+def mem_get_info(device=None):
+    """Free and total bytes. Cached memory is not free, and the fraction changes neither."""
+    values = (ctypes.c_int64 * 2)()
+    _library().sim_read_memory_info(_index(device), values)
+    return tuple(values)
+
+
+def get_per_process_memory_fraction(device=None):
+    return _library().sim_memory_fraction(_index(device))
+
+
+def set_per_process_memory_fraction(fraction, device=None):
+    """Lets the process reserve no more than this share of the capacity, from now on."""
+    if not isinstance(fraction, float):
+        raise TypeError(f"the fraction must be a float, not {fraction!r}")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"the fraction must be from 0 to 1, not {fraction!r}")
+    _library().sim_set_memory_fraction(_index(device), fraction)

@@ -5,7 +5,7 @@
         llama_loss(model, tokens).backward()
 
 Widths and lengths are cut by `SCALE`. A matrix product then has SCALE**3 times less arithmetic, and
-a tensor SCALE**2 times fewer bytes, so the rates are cut by the same factors.
+a tensor SCALE**2 times fewer bytes, so the rates and the allocator's sizes are cut to match.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import contextlib
 import torch
 import transformers
 
-from . import Rates, rates
+from . import Rates, allocator_scale, rates
 
 SCALE = 32
 # Scaled activations are below the offloader's default `min_bytes`, so pass it this one.
@@ -34,8 +34,11 @@ def h100_rates(link_gb_per_second=50, scale=SCALE):
 
 @contextlib.contextmanager
 def h100(link_gb_per_second=50, scale=SCALE):
-    """Makes the simulated device an H100 in miniature."""
-    with rates(h100_rates(link_gb_per_second, scale)):
+    """Makes the simulated device an H100 in miniature: its rates, and its allocator's sizes.
+
+    Build the model inside the block, so that its weights lie in miniature segments too.
+    """
+    with rates(h100_rates(link_gb_per_second, scale)), allocator_scale(scale**2):
         yield
 
 

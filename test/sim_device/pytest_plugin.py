@@ -35,8 +35,10 @@ def pytest_runtest_setup():
     gc.collect()
     for index in range(torch.accelerator.device_count()):
         torch.accelerator.synchronize(index)
-        torch.accelerator.reset_peak_memory_stats(index)
     sim_device.empty_caches()
+    for index in range(torch.accelerator.device_count()):
+        torch.sim.set_per_process_memory_fraction(1.0, index)
+        torch.accelerator.reset_peak_memory_stats(index)
     sim_device.reset_counters()
     return (yield from failing_on_reports())
 

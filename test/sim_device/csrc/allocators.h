@@ -25,14 +25,13 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     if (bytes == 0) {
       return {nullptr, nullptr, &free, device};
     }
-    const size_t rounded_bytes = (bytes + kDeviceAlignmentBytes - 1) & -kDeviceAlignmentBytes;
     Contexts::touch(device.index());
     LockedMachine machine;
-    Block& block = machine->device_memory[device.index()].allocate(
-        rounded_bytes, current_stream_index(device), machine->timeline, machine->capacity_bytes);
+    const Block& block =
+        machine->device_memory[device.index()].allocate(bytes, current_stream_index(device));
     // NaN in every float type, so that reading what was never written cannot pass by luck.
-    std::memset(block.data.get(), 0xff, block.bytes);
-    void* address = device_address(block.data.get());
+    std::memset(block.data, 0xff, block.bytes);
+    void* address = device_address(block.data);
     return {address, address, &free, device};
   }
 
@@ -62,10 +61,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    LockedMachine machine;
-    for (BlockCache& memory : machine->device_memory) {
-      memory.release_cached();
-    }
+    LockedMachine()->release_cached();
   }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
@@ -76,27 +72,18 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     LockedMachine machine;
     TORCH_CHECK(machine->has_statistics, "this allocator does not support getDeviceStats");
-    const BlockCache& memory = machine->device_memory.at(device);
-    c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocation[kAll] = memory.allocations;
-    stats.allocated_bytes[kAll] = memory.allocated_bytes;
-    stats.reserved_bytes[kAll] = memory.reserved_bytes;
-    stats.num_alloc_retries = memory.retries;
-    stats.num_ooms = memory.failures;
-    return stats;
+    return machine->device_memory.at(device).stats();
   }
 
-  // Free and total bytes. As on CUDA, cached blocks are not free. It overrides nothing on
-  // torch 2.9.
+  // Free and total bytes. It overrides nothing on torch 2.9.
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) {
     const c10::DeviceGuard guard(c10::Device(c10::kPrivateUse1, device));
     Contexts::touch(Contexts::current());
     LockedMachine machine;
-    const int64_t reserved = machine->device_memory.at(Contexts::current()).reserved_bytes.current;
-    return {std::max<int64_t>(machine->capacity_bytes - reserved, 0), machine->capacity_bytes};
+    return {
+        machine->device_memory.at(Contexts::current()).free_bytes(), machine->card.capacity_bytes};
   }
 
   void resetAccumulatedStats(c10::DeviceIndex device) override {
@@ -111,8 +98,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   static void free(void* address) {
     LockedMachine machine;
     Block& block = *machine->find_block(address);
-    machine->device_memory[device_of(*block.owner)].free(
-        block, machine->timeline, machine->reports);
+    machine->device_memory[device_of(*block.owner)].free(block, machine->reports);
   }
 };
 
@@ -130,9 +116,8 @@ class PinnedAllocator final : public at::HostAllocator {
     LockedMachine machine;
     TORCH_CHECK(machine->can_pin, "the simulated device failed to pin ", bytes, " bytes");
     // torch's own host allocators round up like this, and so waste up to half of what they pin.
-    Block& block =
-        machine->pinned_memory.allocate(std::bit_ceil(bytes), std::nullopt, machine->timeline);
-    return {block.data.get(), block.data.get(), &free, c10::kCPU};
+    char* data = machine->pinned_memory.allocate(std::bit_ceil(bytes), machine->timeline);
+    return {data, data, &free, c10::kCPU};
   }
 
   void copy_data(void* destination, const void* source, size_t bytes) const override {
@@ -166,7 +151,7 @@ class PinnedAllocator final : public at::HostAllocator {
  private:
   static void free(void* address) {
     LockedMachine machine;
-    machine->pinned_memory.free(*machine->find_block(address), machine->timeline, machine->reports);
+    machine->pinned_memory.free(address, machine->timeline, machine->reports);
   }
 };
 

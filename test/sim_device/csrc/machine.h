@@ -3,18 +3,18 @@
 
 #include <c10/util/ArrayRef.h>
 
+#include <deque>
 #include <mutex>
 
-#include "block_cache.h"
 #include "contexts.h"
+#include "device_memory.h"
+#include "pinned_memory.h"
 
 namespace sim {
 
 // A device address is the address of its host buffer with these bits set. It does not fit a signed
 // integer, and host code that dereferences it crashes, as it would with a real device.
 constexpr uintptr_t kDeviceAddressBits = 0xff80'0000'0000'0000;
-constexpr size_t kDeviceAlignmentBytes = 512;
-constexpr size_t kPageBytes = 4096;
 
 inline void* device_address(const void* host) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(host) | kDeviceAddressBits);
@@ -37,20 +37,20 @@ enum class Ordering { kSideStreamWaits, kDefaultStreamWaits, kRecordStream, kEve
 
 struct Machine {
   Timeline timeline;
-  std::vector<BlockCache> device_memory;
-  BlockCache pinned_memory{kPageBytes};
+  Card card;
+  std::deque<DeviceMemory> device_memory;
+  PinnedMemory pinned_memory;
   Reports reports;
   int64_t bytes_to_host = 0;
   int64_t bytes_to_device = 0;
-  int64_t capacity_bytes = int64_t{80} << 30;  // of each device
   bool can_pin = true;
   bool has_streams = true;
   bool has_statistics = true;
   int ignored_orderings = 0;  // one bit for each Ordering
 
   Machine() {
-    for (int device = 0; device < kDevices; ++device) {
-      device_memory.emplace_back(kDeviceAlignmentBytes);
+    for (c10::DeviceIndex device = 0; device < kDevices; ++device) {
+      device_memory.emplace_back(device, card, timeline);
     }
   }
 
@@ -58,9 +58,15 @@ struct Machine {
     return (ignored_orderings >> static_cast<int>(ordering) & 1) == 0;
   }
 
+  void release_cached() {
+    for (DeviceMemory& memory : device_memory) {
+      memory.release_cached();
+    }
+  }
+
   // Null for pageable memory.
   Block* find_block(const void* address) {
-    for (BlockCache& memory : device_memory) {
+    for (DeviceMemory& memory : device_memory) {
       if (Block* block = memory.find(host_address(address))) {
         return block;
       }
@@ -107,8 +113,8 @@ struct Machine {
       const Span& span) {
     Block* block = span.bytes ? find_block(span.address) : nullptr;
     if (block) {
-      const size_t begin = host_address(span.address) - block->data.get();
-      block->log->add(
+      const size_t begin = host_address(span.address) - block->data;
+      block->log.add(
           {op, stream, begin, begin + span.bytes, span.written}, moment, timeline.host(), reports);
     }
   }

@@ -10,6 +10,20 @@
 
 using sim::LockedMachine;
 
+namespace {
+
+// What is cached would serve no request under the new setting, so it is released.
+template <typename T>
+T change_allocator(T sim::Card::* setting, T value) {
+  LockedMachine machine;
+  if (machine->card.*setting != value) {
+    machine->release_cached();
+  }
+  return std::exchange(machine->card.*setting, value);
+}
+
+}  // namespace
+
 extern "C" {
 
 // Mirrors Counters in __init__.py.
@@ -70,13 +84,39 @@ void sim_host_access(const void* address, size_t bytes, bool writes) {
   machine->access("host code", std::nullopt, machine->timeline.host(), {address, bytes, writes});
 }
 
+// `device` must be valid in these three.
+void sim_read_memory_info(int device, int64_t* free_and_total_bytes) {
+  std::tie(free_and_total_bytes[0], free_and_total_bytes[1]) =
+      sim::DeviceAllocator::get()->getMemoryInfo(static_cast<c10::DeviceIndex>(device));
+}
+
+double sim_memory_fraction(int device) {
+  return LockedMachine()->device_memory[device].fraction;
+}
+
+void sim_set_memory_fraction(int device, double fraction) {
+  LockedMachine()->device_memory[device].fraction = fraction;
+}
+
 // These return the previous setting.
 int sim_ignore_orderings(int bits) {
   return std::exchange(LockedMachine()->ignored_orderings, bits);
 }
 
 int64_t sim_set_capacity(int64_t bytes) {
-  return std::exchange(LockedMachine()->capacity_bytes, bytes);
+  return std::exchange(LockedMachine()->card.capacity_bytes, bytes);
+}
+
+int64_t sim_set_others_bytes(int64_t bytes) {
+  return std::exchange(LockedMachine()->card.others_bytes, bytes);
+}
+
+int64_t sim_set_allocator_scale(int64_t scale) {
+  return change_allocator(&sim::Card::allocator_scale, scale);
+}
+
+bool sim_set_expandable_segments(bool enabled) {
+  return change_allocator(&sim::Card::expandable_segments, enabled);
 }
 
 bool sim_allow_observers(bool allowed) {  // on this thread

@@ -44,13 +44,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
     const c10::DeviceIndex device = resolve({type(), index}).index();
     Contexts::visit(device);
     LockedMachine machine;
-    Moment idle;
-    for (StreamIndex stream = 0; stream < kStreams; ++stream) {
-      if (device_of(stream) == device) {
-        idle.move_after(machine->timeline.tail(stream));
-      }
-    }
-    machine->timeline.host_wait(idle);
+    machine->timeline.host_wait(machine->timeline.device_tail(device));
   }
 
   c10::Stream getStream(c10::Device device) const override {

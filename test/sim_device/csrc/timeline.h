@@ -95,6 +95,15 @@ class Timeline {
     return moment;
   }
 
+  // The same for all the streams of a device.
+  Moment device_tail(c10::DeviceIndex device) const {
+    Moment moment = host();
+    for (int id = 0; id < kStreamsPerDevice; ++id) {
+      moment.move_after(tails_[device * kStreamsPerDevice + id]);
+    }
+    return moment;
+  }
+
   // Queues one op, and returns the moment at which it ends.
   const Moment& launch(StreamIndex stream, Engine engine, double busy_seconds) {
     if (engine == Engine::kCompute) {

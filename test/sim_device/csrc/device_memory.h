@@ -1,0 +1,255 @@
+// The memory of one device: its pools, its limits, what happens when it runs out, and statistics.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <tuple>
+#include <unordered_map>
+#include <utility>
+
+#include "blocks.h"
+#include "pool.h"
+
+namespace sim {
+
+// What tests can set, for both devices alike.
+struct Card {
+  int64_t capacity_bytes = int64_t{80} << 30;
+  int64_t others_bytes = 0;  // held by other processes
+  int64_t allocator_scale = 1;
+  bool expandable_segments = false;
+};
+
+class DeviceMemory {
+ public:
+  using Stats = c10::CachingDeviceAllocator::DeviceStats;
+
+  double fraction = 1;  // of the capacity, which this process may reserve
+
+  DeviceMemory(c10::DeviceIndex device, const Card& card, Timeline& timeline)
+      : device_(device), card_(card), timeline_(timeline) {
+    stats_.max_split_size = -1;  // no limit
+  }
+
+  const Stats& stats() const {
+    return stats_;
+  }
+
+  // What the driver could still give. Cached memory is not free, and the fraction plays no part.
+  size_t free_bytes() const {
+    return std::max<int64_t>(spare_bytes(), 0);
+  }
+
+  Block* find(const void* address) {
+    return blocks_.find(address);
+  }
+
+  Block& allocate(size_t requested_bytes, StreamIndex stream) {
+    reclaim_until(timeline_.now_seconds());
+    if (spare_bytes() < 0) {  // A test has made the card smaller than what is reserved.
+      release_cached();
+      if (spare_bytes() < 0) {
+        fail(requested_bytes);
+      }
+    }
+    const SizeRules rules{static_cast<size_t>(card_.allocator_scale)};
+    const size_t bytes = round_up(requested_bytes, rules.unit_bytes());
+    Pool& pool = pool_for(stream, rules, bytes);
+    std::optional<Range> range = counting(pool, [&] { return pool.take_cached(bytes); });
+    if (!range) {
+      range = take_new(pool, rules, bytes);
+    }
+    if (!range) {
+      // As on CUDA, the retry only asks the driver again. It does not look in the cache.
+      release_cached();
+      ++stats_.num_alloc_retries;
+      range = take_new(pool, rules, bytes);
+    }
+    if (!range) {
+      fail(requested_bytes);
+    }
+
+    char* data = pool.data_of(*range);
+    const Piece piece{&pool, *range, requested_bytes};
+    pieces_.emplace(data, piece);
+    count_allocated(piece, +1);
+    count_active(piece, +1);
+    return blocks_.add(data, range->bytes, stream, timeline_);
+  }
+
+  void free(const Block& block, Reports& reports) {
+    const Piece piece = pieces_.extract(block.data).mapped();
+    count_allocated(piece, -1);
+    if (const auto idle_seconds = blocks_.remove(block, timeline_, reports)) {
+      awaited_.emplace(*idle_seconds, piece);
+    } else {
+      give_back(piece);
+    }
+  }
+
+  // The host waits for the recorded streams, and for the work that may use what it releases. Those
+  // waits take time but order nothing: nobody may rely on a retry to order their streams.
+  void release_cached() {
+    ++stats_.num_sync_all_streams;
+    Moment idle;
+    idle.seconds = awaited_.empty() ? 0 : awaited_.rbegin()->first;
+    reclaim_until(idle.seconds);
+    for (auto& entry : pools_) {
+      Pool& pool = entry.second;
+      if (counting(pool, [&] { return pool.release_free(); })) {
+        // Unmapping waits for one stream, and cudaFree for the whole device.
+        const Moment last = pool.is_expandable ? timeline_.tail(std::get<0>(entry.first))
+                                               : timeline_.device_tail(device_);
+        idle.seconds = std::max(idle.seconds, last.seconds);
+      }
+    }
+    timeline_.host_wait(idle);
+  }
+
+  void reset_peaks() {
+    for_each_stat(&c10::CachingAllocator::Stat::reset_peak);
+  }
+
+  void reset_totals() {
+    for_each_stat(&c10::CachingAllocator::Stat::reset_accumulated);
+    stats_.num_alloc_retries = stats_.num_ooms = stats_.num_sync_all_streams = 0;
+    stats_.num_device_alloc = stats_.num_device_free = 0;
+  }
+
+ private:
+  using StatArray = c10::CachingAllocator::StatArray;
+  using StatType = c10::CachingAllocator::StatType;
+  static constexpr auto kAll = static_cast<size_t>(StatType::AGGREGATE);
+
+  // Where a block lies.
+  struct Piece {
+    Pool* pool;
+    Range range;
+    size_t requested_bytes;
+  };
+
+  int64_t reserved_bytes() const {
+    return stats_.reserved_bytes[kAll].current;
+  }
+
+  int64_t spare_bytes() const {
+    return std::max<int64_t>(card_.capacity_bytes - card_.others_bytes, 0) - reserved_bytes();
+  }
+
+  // Segments that were made under other settings serve no request under these.
+  Pool& pool_for(StreamIndex stream, SizeRules rules, size_t bytes) {
+    const bool small = rules.is_small(bytes);
+    const bool expandable = card_.expandable_segments;
+    return pools_.try_emplace({stream, small, expandable, rules.scale}, rules, small, expandable)
+        .first->second;
+  }
+
+  std::optional<Range> take_new(Pool& pool, SizeRules rules, size_t bytes) {
+    // CUDA checks the fraction against a fixed segment, even where it would map fewer pages.
+    const double wanted = static_cast<double>(reserved_bytes() + rules.segment_bytes_for(bytes));
+    if (fraction < 1 && wanted > fraction * static_cast<double>(card_.capacity_bytes)) {
+      return std::nullopt;
+    }
+    return counting(pool, [&] { return pool.take_new(bytes, free_bytes(), card_.capacity_bytes); });
+  }
+
+  [[noreturn]] void fail(size_t requested_bytes) {
+    ++stats_.num_ooms;
+    const int64_t allocated_bytes = stats_.allocated_bytes[kAll].current;
+    C10_THROW_ERROR(
+        OutOfMemoryError,
+        c10::str(
+            "the simulated device is out of memory: a request for ",
+            requested_bytes,
+            " bytes does not fit. Of its ",
+            card_.capacity_bytes,
+            " bytes, ",
+            allocated_bytes,
+            " are allocated, ",
+            reserved_bytes() - allocated_bytes,
+            " are reserved but not allocated, and other processes hold ",
+            card_.others_bytes,
+            ". This process may reserve a fraction of ",
+            fraction));
+  }
+
+  void reclaim_until(double seconds) {
+    while (!awaited_.empty() && awaited_.begin()->first <= seconds) {
+      give_back(awaited_.extract(awaited_.begin()).mapped());
+    }
+  }
+
+  void give_back(const Piece& piece) {
+    const Pool::Totals before = piece.pool->totals();
+    piece.pool->give_back(piece.range);
+    count_changes(*piece.pool, before);
+    count_active(piece, -1);
+  }
+
+  // Returns what `change` does, and counts what it has done to the pool.
+  template <typename Change>
+  std::invoke_result_t<Change> counting(const Pool& pool, Change change) {
+    const Pool::Totals before = pool.totals();
+    const auto result = change();
+    count_changes(pool, before);
+    return result;
+  }
+
+  void count_changes(const Pool& pool, const Pool::Totals& before) {
+    const Pool::Totals& now = pool.totals();
+    count(stats_.reserved_bytes, pool, now.reserved_bytes - before.reserved_bytes);
+    count(stats_.segment, pool, now.segments - before.segments);
+    count(stats_.inactive_split, pool, now.stranded_ranges - before.stranded_ranges);
+    count(stats_.inactive_split_bytes, pool, now.stranded_bytes - before.stranded_bytes);
+    stats_.num_device_alloc += now.driver_allocations - before.driver_allocations;
+    stats_.num_device_free += now.driver_frees - before.driver_frees;
+  }
+
+  void count_allocated(const Piece& piece, int64_t sign) {
+    count(stats_.allocation, *piece.pool, sign);
+    count(stats_.allocated_bytes, *piece.pool, sign * static_cast<int64_t>(piece.range.bytes));
+  }
+
+  // A block is active until it is back in its pool, which may be after it was freed.
+  void count_active(const Piece& piece, int64_t sign) {
+    count(stats_.active, *piece.pool, sign);
+    count(stats_.active_bytes, *piece.pool, sign * static_cast<int64_t>(piece.range.bytes));
+    count(stats_.requested_bytes, *piece.pool, sign * static_cast<int64_t>(piece.requested_bytes));
+  }
+
+  static void count(StatArray& stats, const Pool& pool, int64_t change) {
+    const StatType kind = pool.is_small ? StatType::SMALL_POOL : StatType::LARGE_POOL;
+    for (const size_t index : {kAll, static_cast<size_t>(kind)}) {
+      change > 0 ? stats[index].increase(change) : stats[index].decrease(-change);
+    }
+  }
+
+  void for_each_stat(void (c10::CachingAllocator::Stat::*method)()) {
+    for (StatArray* stats :
+         {&stats_.allocation,
+          &stats_.allocated_bytes,
+          &stats_.active,
+          &stats_.active_bytes,
+          &stats_.requested_bytes,
+          &stats_.segment,
+          &stats_.reserved_bytes,
+          &stats_.inactive_split,
+          &stats_.inactive_split_bytes}) {
+      for (auto& stat : *stats) {
+        (stat.*method)();
+      }
+    }
+  }
+
+  const c10::DeviceIndex device_;
+  const Card& card_;
+  Timeline& timeline_;
+  Stats stats_;
+  Blocks blocks_;
+  // By stream, smallness, expandability and scale.
+  std::map<std::tuple<StreamIndex, bool, bool, size_t>, Pool> pools_;
+  std::unordered_map<const char*, Piece> pieces_;  // of the blocks that are alive
+  std::multimap<double, Piece> awaited_;           // freed, by when their recorded streams are done
+};
+
+}  // namespace sim
