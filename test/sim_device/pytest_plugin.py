@@ -1,6 +1,7 @@
 """Loads the simulated device for a pytest run, and fails each test that causes a report."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -32,6 +33,9 @@ def failing_on_reports():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup():
     # What an earlier test left, queued or as garbage, must not reach this one's clock or counters.
+    # pytest keeps the last failure for a debugger, and with it that test's tensors.
+    for name in ("last_exc", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
     gc.collect()
     for index in range(torch.accelerator.device_count()):
         torch.accelerator.synchronize(index)
