@@ -33,7 +33,7 @@ format: $(VENV)/.has-dev
 	$(python) scripts/write_reference.py > docs/api.md
 
 benchmark: $(VENV)/.has-dev
-	$(python) benchmarks/offload.py $(ARGS)
+	$(python) benchmarks/cpu.py $(ARGS)
 
 # It installs nothing, and uses the caller's Python, whose torch is the one that suits the card.
 device-check: PATH := $(callers_path)

@@ -1,14 +1,13 @@
 """Helpers for the tests of recomputation."""
 
+import pytest
 import torch
 
 import torch_storage_ext as tse
 from offload_support import Plain, assert_identical, leaf
 
-HAS_WRITE_BARRIER = torch.__version__ >= "2.13"
-# The errors that recomputation may raise in place of a wrong gradient.
-WEIGHT_CHANGED = "read in the forward pass has been modified in place"
-RESULT_DIFFERS = "got other bytes than the forward pass had"
+REPLAYS_OPS = torch.__version__ >= "2.13"
+needs_replay = pytest.mark.skipif(not REPLAYS_OPS, reason="no op is replayed before torch 2.13")
 
 
 def dropping_budget(device, **settings):
@@ -31,7 +30,7 @@ def assert_recomputed_as_plain(program, device, at_least_bytes=1):
     expected = results_of(program, Plain())
     assert expected, "the program returned nothing to compare"
     assert_identical(results_of(program, budget), expected)
-    assert budget.stats.bytes_recomputed >= at_least_bytes
+    assert budget.stats.bytes_recomputed >= at_least_bytes * REPLAYS_OPS
     return budget
 
 

@@ -68,7 +68,7 @@ def test_input_from_another_stream_is_not_reused_under_a_replay(accelerator):
     def program(context):
         side, x = torch.Stream(accelerator), leaf(accelerator, 32, 64)
         with test_accelerator.on_stream(side):
-            batch = torch.ones(32, 64, device=accelerator)
+            batch = torch.ones(32, 64, device=accelerator, requires_grad=True)
         with context:
             loss = finish(x + batch)
         side.wait_stream(torch.accelerator.current_stream())  # Plain autograd is done with it.

@@ -49,7 +49,7 @@ def step_with_a_copy_of_the_weight():
 
 def step_with_a_changed_weight():
     loss = forward(context)
-    weight.data.neg_()
+    weight.neg_()
     torch.autograd.grad(loss, x)
 
 def failing_op():

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 import torch_storage_ext as tse
-from budget_support import HAS_WRITE_BARRIER, RESULT_DIFFERS, WEIGHT_CHANGED
 from offload_support import Plain, assert_identical, leaf
 
 SIDE = 36
@@ -81,20 +80,11 @@ WRITES = [*SEEN_WRITES, on_a_thread]
 HOST_WRITES = [through_the_address, lambda t: t.detach().numpy()[2].fill(0.25)]
 
 
-def run(seed, context, device, risks):
-    """Adds to `risks` the errors that the program's writes entitle a budget to raise."""
+def run(seed, context, device):
     choose = random.Random(seed)
     torch.manual_seed(seed)
     leaves = [leaf(device, SIDE, SIDE) for _ in range(3)]
     writes = WRITES + (HOST_WRITES if device == "cpu" else [])
-
-    def write_to(tensor, write):
-        write(tensor)
-        if write not in SEEN_WRITES and not HAS_WRITE_BARRIER:
-            risks.update([RESULT_DIFFERS, WEIGHT_CHANGED])
-        # Whatever has no grad_fn, or comes from an earlier block, may be read as a weight is.
-        if write not in SEEN_WRITES and tensor.grad_fn is None:
-            risks.add(WEIGHT_CHANGED)
 
     losses = []
     for _ in range(choose.randint(1, 2)):
@@ -103,9 +93,9 @@ def run(seed, context, device, risks):
             for _ in range(30):
                 roll = choose.random()
                 if roll < 0.12:
-                    write_to(choose.choice(live), choose.choice(writes))
+                    choose.choice(writes)(choose.choice(live))
                 elif roll < 0.14:
-                    write_to(choose.choice(leaves[1:]), choose.choice(writes))
+                    choose.choice(writes)(choose.choice(leaves[1:]))
                 elif roll < 0.17:
                     context.synchronize()
                 else:
@@ -148,21 +138,17 @@ SEEDS = 50
 
 
 def test_random_programs_match_plain_autograd(device, tmp_path):
-    recomputing = offloading = refused = 0
+    recomputing = offloading = 0
     for seed in range(SEEDS):
-        risks = set()
-        expected = run(seed, Plain(), device, risks)
+        expected = run(seed, Plain(), device)
         budget = budget_for(seed, device, tmp_path)
         try:
             with limit_may_be_too_low():
                 for _ in range(2):  # The first step runs lean, and the second to a plan.
-                    assert_identical(run(seed, budget, device, set()), expected)
+                    assert_identical(run(seed, budget, device), expected)
         except (RuntimeError, AssertionError) as error:
-            if not any(text in str(error) for text in risks):
-                pytest.fail(f"seed {seed}: {error}")
-            refused += 1
+            pytest.fail(f"seed {seed}: {error}")
         recomputing += budget.stats.bytes_recomputed > 0
         offloading += budget.stats.bytes_restored > 0
     assert recomputing > 0.75 * SEEDS
     assert offloading > 0.2 * SEEDS
-    assert refused < (0.2 if HAS_WRITE_BARRIER else 0.6) * SEEDS

@@ -14,15 +14,17 @@ from budget_support import (
     assert_recomputed_as_plain,
     dropping_budget,
     finish,
+    needs_replay,
 )
 from offload_support import assert_identical, leaf
 
 SHAPE = (3, 4, 21, 21)  # Odd, so that vectorised loops have tails.
 aten = torch.ops.aten
+pytestmark = needs_replay
 
 
 def like(x, *shape):
-    return torch.randn(shape).to(x.device, x.dtype)
+    return torch.nn.Parameter(torch.randn(shape).to(x.device, x.dtype), requires_grad=False)
 
 
 def indices(x):
@@ -71,7 +73,7 @@ OPS = {name: getattr(F, name) for name in ACTIVATIONS.split()} | {
     "addmm": lambda x: F.linear(x, like(x, 70, 21), like(x, 70)),
     "bmm": lambda x: flat(x) @ flat(x).mT,
     "baddbmm": lambda x: torch.baddbmm(flat(x), flat(x), flat(x), beta=0.5),
-    "attention": lambda x: aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0, True)[0],
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "convolution": lambda x: F.conv2d(x, like(x, 8, 4, 3, 3), like(x, 8), padding=1),
     "depthwise convolution": lambda x: F.conv2d(x, like(x, 4, 1, 3, 3), groups=4),
     "transposed convolution": lambda x: F.conv_transpose2d(x, like(x, 4, 2, 3, 3), stride=2),
@@ -103,9 +105,16 @@ def assert_replayed(name, op, device, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_listed_op_is_replayed_exactly(dtype, device):
     for name, op in OPS.items():
-        # oneDNN asks for writable addresses of these ops' inputs, which are then no longer trusted.
-        if dtype != torch.bfloat16 or name not in ("bmm", "baddbmm"):
+        if device == "cpu" or "convolution" not in name:
             assert_replayed(name, op, device, dtype)
+
+
+def test_convolution_is_not_replayed_where_its_library_may_choose_another_plan(accelerator):
+    x = leaf(accelerator, *SHAPE)
+    with dropping_budget(accelerator) as budget:
+        loss = finish(OPS["convolution"](x))
+    loss.backward()
+    assert budget.stats.bytes_recomputed == 0
 
 
 def pointwise_overloads():
@@ -222,60 +231,58 @@ def flag(backend, name):
     return changed(lambda value: setattr(backend, name, value), not usual, usual)
 
 
-SETTINGS_OF_EVERY_OP = {
+SETTINGS = {
     "set_num_threads": more_threads,
     "set_flush_denormal": lambda: changed(torch.set_flush_denormal, True, False),
     "rounding mode": rounding_upward,
     "set_default_dtype": lambda: changed(torch.set_default_dtype, torch.float64, torch.float32),
     "mkldnn": lambda: flag(torch.backends.mkldnn, "enabled"),
-}
-SETTINGS_OF_PRODUCTS = {
     "precision": lambda: changed(torch.set_float32_matmul_precision, "medium", "highest"),
     "deterministic": lambda: changed(torch._C._set_deterministic_algorithms, True, False),
     "cudnn": lambda: flag(torch.backends.cudnn, "benchmark"),
 }
-SETTINGS = SETTINGS_OF_EVERY_OP | SETTINGS_OF_PRODUCTS
 
 
+def current_settings():
+    backends = torch.backends
+    return [
+        *(torch.get_num_threads(), torch.get_default_dtype(), (torch.tensor(1e-39) * 1).item()),
+        *(
+            (torch.ones(()) / 3 * 1e-3 + 1).item(),
+            backends.mkldnn.enabled,
+            backends.cudnn.benchmark,
+        ),
+        *(torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()),
+    ]
+
+
+@pytest.mark.parametrize("around", ["the block", "a part of the block", "backward"])
 @pytest.mark.parametrize("name", SETTINGS)
-def test_setting_that_changes_before_backward_is_named(name):
-    x = leaf("cpu", 64, 64)
-    with dropping_budget("cpu"):
-        loss = finish(x @ x)
-    with SETTINGS[name](), pytest.raises(RuntimeError, match=f"setting has changed.*{name}"):
-        loss.backward(retain_graph=True)
-    assert_identical(torch.autograd.grad(loss, x), torch.autograd.grad(finish(x @ x), x))
+def test_replay_uses_the_forward_passs_settings_and_leaves_backwards_alone(name, around):
+    def setting(place):
+        return SETTINGS[name]() if place == around else contextlib.nullcontext()
 
-
-@pytest.mark.parametrize("name", SETTINGS_OF_PRODUCTS)
-def test_setting_of_products_does_not_matter_to_other_ops(name):
     def program(context):
-        x = leaf("cpu", 64, 64)
-        with SETTINGS[name](), context:
-            loss = finish(x * 2)
-        return torch.autograd.grad(loss, x)
+        x, kernel = leaf("cpu", 200, 200), leaf("cpu", 8, 8, 3, 3)
+        with setting("the block"), context:
+            with setting("a part of the block"):
+                tiny, thirds = x * 1e-39, (x > 0) / 3
+                results = F.gelu(x @ x), F.conv2d(x.view(2, 8, 50, 50), kernel), x.sum(0) + x
+            loss = finish(tiny * 1e38, x + thirds, *results)
+            del tiny, thirds, results
+        with setting("backward"):
+            before = current_settings()
+            found = torch.autograd.grad(loss, [x, kernel])
+            assert current_settings() == before
+        return found
 
-    assert_recomputed_as_plain(program, "cpu")
-
-
-@pytest.mark.parametrize("name", SETTINGS)
-def test_setting_that_changes_for_a_part_of_the_block_is_harmless(name):
-    def program(context):
-        x = leaf("cpu", 200, 200)
-        with context:
-            with SETTINGS[name]():
-                inner = F.gelu(x @ x) * 1e-39 + (x > 0) / 3
-            loss = finish(inner, x * 2)
-            del inner
-        return torch.autograd.grad(loss, x)
-
-    assert_recomputed_as_plain(program, "cpu")
+    assert_recomputed_as_plain(program, "cpu", 4 * 200 * 200 * 4)
 
 
 def test_unaligned_weight_gives_the_same_bits_after_it_was_overwritten():
     def program(context):
-        x = leaf("cpu", 1, 333)
-        weight = torch.from_numpy(torch.randn(333 * 65 + 1).numpy()[1:]).view(65, 333)
+        x = leaf("cpu", 4, 333)
+        weight = like(x, 333 * 65 + 1)[1:].view(65, 333)
         with context:
             loss = finish(x[:, :65] + x.detach() @ weight.t())
             weight.zero_()

@@ -7,19 +7,18 @@ import pytest
 import torch
 
 from budget_support import (
-    HAS_WRITE_BARRIER,
-    RESULT_DIFFERS,
-    WEIGHT_CHANGED,
     anchor,
     assert_recomputed_as_plain,
     dropping_budget,
     finish,
+    needs_replay,
     results_of,
 )
 from offload_support import Plain, Probe, assert_identical, leaf
 
 SIDE = 48
 UNIT = SIDE * SIDE * 4
+pytestmark = needs_replay
 
 
 def at_address(address):
@@ -35,8 +34,8 @@ class Kernel(torch.autograd.Function):
         return torch.zeros(())
 
 
-def on_another_thread(tensor):
-    thread = threading.Thread(target=lambda: tensor.data.add_(1))
+def on_another_thread(tensor, write=lambda tensor: tensor.data.add_(1)):
+    thread = threading.Thread(target=write, args=[tensor])
     thread.start()
     thread.join()
 
@@ -79,7 +78,11 @@ SEEN = {
     "new .data": lambda t: setattr(t, "data", t.data + 1),
     "lazy clone": after_a_lazy_clone,
 }
-UNSEEN = {"thread": on_another_thread, "resize_": free_and_refill}
+UNSEEN = {
+    "thread": on_another_thread,
+    "lazy clone on a thread": lambda t: on_another_thread(t, after_a_lazy_clone),
+    "resize_": free_and_refill,
+}
 UNSEEN_ON_THE_CPU = {
     "numpy": lambda t: t.detach().numpy().__iadd__(1),
     "dlpack": lambda t: torch.from_dlpack(t.detach()).add_(1),
@@ -92,14 +95,14 @@ UNSEEN_ON_THE_CPU = {
     "Function's closure": lambda t: Kernel.apply(lambda: at_address(t.data_ptr())),
 }
 WRITES = SEEN | UNSEEN | UNSEEN_ON_THE_CPU
-TARGETS = ["source", "step", "result", "bias", "weight"]
+TARGETS = ["source", "step", "result", "bias", "weight", "buffer"]
 IN_THE_BLOCK = ["before the save", "after the save", "after the drop"]
 TIMES = [*IN_THE_BLOCK, "after the block", "in a hook", "in a custom backward"]
 
 
 def run_with_a_write(context, device, write, target, time):
     x, bias, weight = leaf(device, SIDE, SIDE), leaf(device, SIDE), leaf(device, SIDE, SIDE)
-    held = {}
+    buffer, held = leaf(device, SIDE, SIDE).detach(), {}
 
     def write_if(now):
         if now == time:
@@ -109,8 +112,8 @@ def run_with_a_write(context, device, write, target, time):
         source = anchor(x)
         step = source + weight
         result = step * 2 + bias
-        held[target] = (source, step, result, bias, weight)[TARGETS.index(target)]
-        loss = finish(source)
+        held[target] = (source, step, result, bias, weight, buffer)[TARGETS.index(target)]
+        loss = finish(source, source + buffer)
         write_if("before the save")
         loss = loss + finish(result)
         write_if("after the save")
@@ -132,18 +135,13 @@ def check_write(name, target, time, device):
     def program(context):
         return run_with_a_write(context, device, WRITES[name], target, time)
 
-    is_seen = name in SEEN and time in IN_THE_BLOCK
-    allowed = [WEIGHT_CHANGED] if target == "weight" and not is_seen else []
-    if not HAS_WRITE_BARRIER and not is_seen and name != "Function's argument":
-        allowed.append(RESULT_DIFFERS)
     budget, expected = dropping_budget(device), results_of(program, Plain())
     try:
         assert_identical(results_of(program, budget), expected)
     except (RuntimeError, AssertionError) as error:
-        if not any(text in str(error) for text in allowed):
-            pytest.fail(f"writing to the {target} {time}: {error}")
-    else:
-        assert budget.stats.bytes_recomputed >= UNIT
+        pytest.fail(f"writing to the {target} {time}: {error}")
+    was_refused, freed_a_weight = expected[0].dim() == 0, (name, target) == ("resize_", "weight")
+    assert budget.stats.bytes_recomputed >= UNIT or was_refused or freed_a_weight
 
 
 def test_with_no_write_the_result_is_recomputed(device):
@@ -154,14 +152,14 @@ def test_with_no_write_the_result_is_recomputed(device):
 
 
 @pytest.mark.parametrize("name", SEEN | UNSEEN)
-def test_write_gives_the_plain_gradient_or_an_allowed_error(name, device):
+def test_write_gives_the_plain_gradient(name, device):
     for target in TARGETS:
         for time in TIMES:
             check_write(name, target, time, device)
 
 
 @pytest.mark.parametrize("name", UNSEEN_ON_THE_CPU)
-def test_write_to_host_memory_gives_the_plain_gradient_or_an_allowed_error(name):
+def test_write_to_host_memory_gives_the_plain_gradient(name):
     for target in TARGETS:
         for time in TIMES:
             check_write(name, target, time, "cpu")
@@ -243,63 +241,74 @@ def test_users_pack_hook_may_edit_a_result_inside_its_op(device):
     assert_recomputed_as_plain(program, device)
 
 
-def swap_rows(distance):
-    def swap(weight):
-        weight[[0, distance]] = weight[[distance, 0]]
+def test_defensive_clone_protects_a_queue_that_is_written_after_the_block(device):
+    def program(context):
+        query, queue = leaf(device, SIDE, SIDE), leaf(device, SIDE, SIDE).detach()
+        with context:
+            loss = finish((query * 2) @ queue.clone().detach())
+        queue[:, :8] = 0
+        return torch.autograd.grad(loss, query)
 
-    return swap
-
-
-def test_weight_whose_bytes_only_change_places_or_signs_is_noticed(device):
-    changes = [swap_rows(distance) for distance in range(1, 122)]
-    changes += [torch.Tensor.neg_, lambda w: w.copy_(w.flip(1)), lambda w: w.copy_(w.roll(61, 0))]
-    budget, x = dropping_budget(device), leaf(device, 122, 16, dtype=torch.float64)
-    for change in changes:
-        weight = torch.randn(122, 16, dtype=torch.float64).to(device)
-        with budget:
-            loss = finish(x + weight)
-        change(weight)
-        with pytest.raises(RuntimeError, match=f"{WEIGHT_CHANGED}.*recompute=False"):
-            loss.backward()
+    assert_recomputed_as_plain(program, device)
 
 
-@pytest.mark.parametrize("first_error", [WEIGHT_CHANGED, "a hook failed"])
-def test_retrying_a_failed_backward_never_uses_what_it_rebuilt_wrongly(first_error, device):
-    def fail_once(_):
-        handle.remove()
-        raise RuntimeError("a hook failed")
-
-    x, weight = leaf(device, SIDE, SIDE), torch.ones(SIDE, SIDE, device=device)
-    with dropping_budget(device):
-        loss = finish(x + weight)
-    weight.mul_(2)
-    if first_error != WEIGHT_CHANGED:
-        handle = x.register_hook(fail_once)
-    # With create_graph, what was rebuilt stays in memory for the next pass to read.
-    with pytest.raises(RuntimeError, match=WEIGHT_CHANGED if device == "cpu" else first_error):
-        torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match=WEIGHT_CHANGED):
-        torch.autograd.grad(loss, x, retain_graph=True)
-    with pytest.raises(RuntimeError, match=WEIGHT_CHANGED):
-        loss.grad_fn.next_functions[0][0].next_functions[0][0]._saved_self  # noqa: B018
-
-
-def test_weight_that_was_freed_is_named(device):
-    x, weight = leaf(device, SIDE, SIDE), torch.ones(SIDE, SIDE, device=device)
-    with dropping_budget(device):
-        loss = finish(x + weight)
-    weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match=r"shape \[48, 48\] that aten::add read .* been freed"):
+@pytest.mark.parametrize(
+    "make", [torch.Tensor.detach, torch.nn.Parameter], ids=["buffer", "parameter"]
+)
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.neg_, lambda t: t.copy_(t.flip(0))], ids=["sign", "order"]
+)
+def test_optimizer_that_steps_inside_backward_gets_the_plain_gradient(make, change, device):
+    def program(context):
+        weight, noise = (
+            leaf(device, 124, 124, dtype=torch.float64),
+            make(leaf(device, 124, 124, dtype=torch.float64).detach()),
+        )
+        weight.register_post_accumulate_grad_hook(
+            lambda _: (weight.data.sub_(weight.grad), None)[1]
+        )
+        with context:
+            loss = finish(weight * 2 + noise, weight * 3)
+        change(noise.data)
         loss.backward()
+        return [weight]
+
+    assert_recomputed_as_plain(program, device)
+
+
+def test_buffer_may_be_written_through_an_address_that_was_taken_before_the_block():
+    def program(context):
+        x, buffer = leaf("cpu", SIDE, SIDE), torch.randn(SIDE, SIDE)
+        address = buffer.data_ptr()
+        with context:
+            loss = finish(x + buffer, x * 2)
+        at_address(address)
+        return torch.autograd.grad(loss, x)
+
+    assert_recomputed_as_plain(program, "cpu")
+
+
+def test_weight_may_be_freed_between_the_passes(device):
+    def program(context):
+        x, weight = leaf(device, SIDE, SIDE), torch.nn.Parameter(leaf(device, SIDE, SIDE), False)
+        with context:
+            loss = finish(x + weight)
+        weight.untyped_storage().resize_(0)
+        return torch.autograd.grad(loss, x)
+
+    budget = assert_recomputed_as_plain(program, device)
+    # Its copy took memory, so no later recipe rests on a weight.
+    assert_identical(results_of(program, budget), results_of(program, Plain()))
+    assert budget.stats.bytes_recomputed == UNIT
 
 
 @pytest.mark.sim
 def test_one_copy_of_a_weight_serves_all_its_readers():
-    x, weight = leaf("sim", SIDE, SIDE), torch.ones(SIDE, SIDE, device="sim")
+    x, weight = leaf("sim", SIDE, SIDE), leaf("sim", SIDE, SIDE)
     with dropping_budget("sim") as budget:
         loss = sum(finish(x + weight) for _ in range(20))
         before = torch.accelerator.memory_allocated()
-        weight.mul_(2)
+        weight.data.mul_(2)
         assert UNIT <= torch.accelerator.memory_allocated() - before < 2 * UNIT
     loss.backward()
     assert budget.stats.bytes_recomputed == 20 * UNIT

@@ -1,10 +1,11 @@
 #include "raw_tensors.h"
 
 #include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "process.h"
 #include "storage.h"
-#include "torch_compat.h"
+#include "torch_internals.h"
 
 namespace tse::offload {
 
@@ -34,6 +35,21 @@ c10::Storage clone_storage(const c10::Storage& storage) {
   return clone;
 }
 
+Snapshot Snapshot::of(const c10::Storage& original, size_t start, size_t stop, size_t itemsize) {
+  const size_t nbytes = stop - start;
+  const auto* first = static_cast<const char*>(original.data()) + start;
+  const size_t offset = uintptr_t(first) % (original.device().is_cpu() ? 64 : 256) / itemsize;
+  const size_t lead = offset * itemsize;
+  const auto copy = allocate_storage(original.device(), lead + nbytes);
+  if (original.device().is_cpu()) {
+    std::copy_n(first, nbytes, static_cast<char*>(copy.mutable_data()) + lead);
+  } else {
+    const OwnOps own;
+    byte_tensor(copy, lead, nbytes).copy_(byte_tensor(original, start, nbytes));
+  }
+  return {copy, int64_t(offset)};
+}
+
 at::Tensor alias_on(const c10::TensorImpl& tensor, const c10::Storage& storage) {
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
   auto alias = tensor.shallow_copy_and_detach(
@@ -54,6 +70,14 @@ bool is_plain_dense(const c10::TensorImpl& tensor) {
        c10::DispatchKey::Batched});
   const auto& storage = tensor.unsafe_storage();
   return !tensor.key_set().has_any(kOtherKinds) && storage && storage.device_type() != c10::kMeta;
+}
+
+bool is_parameter(const at::Tensor& tensor) {
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  PyObject* object = compat::python_object_of(*base.unsafeGetTensorImpl());
+  return object != nullptr &&
+         !Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(THPVariableClass)) && base.is_leaf() &&
+         py::isinstance(object, ParameterClass);
 }
 
 std::pair<size_t, size_t> byte_range(const c10::TensorImpl& tensor) {

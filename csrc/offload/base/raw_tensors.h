@@ -20,6 +20,14 @@ inline at::Tensor byte_tensor(const c10::Storage& storage, size_t start, size_t 
 
 c10::Storage clone_storage(const c10::Storage& storage);
 
+// A copy of a byte range. Kernels choose their vector width by alignment, so it keeps that too.
+struct Snapshot {
+  static Snapshot of(const c10::Storage& original, size_t start, size_t stop, size_t itemsize);
+
+  c10::Storage storage;
+  int64_t offset = 0;  // In elements.
+};
+
 // A new tensor with the same metadata and version counter, which no dispatch mode gets to see.
 at::Tensor alias_on(const c10::TensorImpl& tensor, const c10::Storage& storage);
 
@@ -29,6 +37,9 @@ bool is_plain_dense(const c10::TensorImpl& tensor);
 inline bool is_plain_dense(const at::Tensor& tensor) {
   return is_plain_dense(*tensor.unsafeGetTensorImpl());
 }
+
+// Whether it is an `nn.Parameter`, or a view of one. This needs the GIL.
+bool is_parameter(const at::Tensor& tensor);
 
 // Null for a tensor that has none.
 inline const c10::Storage& storage_under(const at::Tensor& tensor) {

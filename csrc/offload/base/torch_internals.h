@@ -242,18 +242,18 @@ inline std::optional<AllocatorCounts> allocator_counts([[maybe_unused]] c10::Dev
   return std::nullopt;
 }
 
-// Note [The write barrier]
-// ~~~~~~~~~~~~~~~~~~~~~~~~
-// From torch 2.13 a storage can carry a callback that runs, and is then removed, the first time
-// that anybody asks for a writable address: a kernel, `data_ptr()`, NumPy or DLPack, on any thread.
-// Ours does nothing. That it is still there proves that nobody has written to the storage.
+// From torch 2.13 a storage can carry one callback. It runs, and is then removed, the first time
+// that anybody asks for a writable address. See Note [The write barrier].
 #if TSE_TORCH_AT_LEAST(2, 13)
 constexpr bool kHasWriteBarrier = true;
 
-inline void set_write_barrier(c10::StorageImpl& storage) {
-  if (!storage.has_materializer()) {
-    storage.set_materializer([](c10::StorageImpl*) {});
+// Returns false if the place is taken.
+inline bool set_write_barrier(c10::StorageImpl& storage, void (*callback)(c10::StorageImpl*)) {
+  if (storage.has_materializer()) {
+    return false;
   }
+  storage.set_materializer(callback);
+  return true;
 }
 
 inline bool write_barrier_stands(c10::StorageImpl& storage) {
@@ -268,46 +268,20 @@ inline void clear_write_barrier(c10::StorageImpl& storage) {
 #else
 constexpr bool kHasWriteBarrier = false;
 
-inline void set_write_barrier(c10::StorageImpl&) {}
+inline bool set_write_barrier(c10::StorageImpl&, void (*)(c10::StorageImpl*)) {
+  return false;
+}
 
 inline bool write_barrier_stands(c10::StorageImpl&) {
-  return true;
+  return false;
 }
 
 inline void clear_write_barrier(c10::StorageImpl&) {}
 #endif
 
-// The global settings that choose how matrix products and convolutions round, one bit field each.
-inline uint64_t precision_settings() {
-  auto& context = at::globalContext();
-  uint64_t fields = 0;
-  const auto add = [&](auto setting) { fields = fields * 8 + uint64_t(setting); };
-#if TSE_TORCH_AT_LEAST(2, 10)
-  for (const auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
-    for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
-      const auto precision = context.float32Precision(backend, op);
-      add(precision == at::Float32Precision::NONE ? at::Float32Precision::IEEE : precision);
-    }
-  }
-#elif TSE_TORCH_AT_LEAST(2, 9)
-  for (const char* backend : {"cuda", "mkldnn"}) {
-    for (const char* op : {"matmul", "conv"}) {
-      const std::string precision = context.float32Precision(backend, op);
-      add(precision == "tf32" ? 1 : precision == "bf16" ? 2 : 0);
-    }
-  }
-#else
-  add(context.float32MatmulPrecision());
-  add(context.allowTF32CuDNN());
-#endif
-#if TSE_TORCH_AT_LEAST(2, 7)
-  add(context.allowFP16AccumulationCuBLAS());
-#endif
-  add(context.allowFP16ReductionCuBLAS());
-  add(context.allowBF16ReductionCuBLAS());
-  add(context.allowFP16ReductionCPU());
-  add(context.blasPreferredBackend());
-  return fields;
+// Whether this thread is in the kernel of an ATen op.
+inline bool is_inside_a_kernel() {
+  return c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
 }
 
 }  // namespace tse::compat

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "offload/base/raw_tensors.h"
-#include "offload/rebuild/checksum.h"
+#include "offload/base/write_watch.h"
 #include "offload/rebuild/value.h"
 #include "offload/report/journal.h"
 
@@ -22,7 +22,7 @@ std::unordered_map<const c10::StorageImpl*, Record*>& records_by_storage() {
 // the memory of one that has died. Its next replay would then overwrite what those graphs hold.
 bool may_belong_to_a_cuda_graph(const c10::Storage& storage) {
   const size_t count = compat::weak_reference_count(storage);
-  return count > 0 && count > tracking_reference_count(storage) &&
+  return count > 0 && count > size_t(WriteWatch::is_watched(storage)) &&
          PyDict_GetItemString(PyImport_GetModuleDict(), "torch._inductor.cudagraph_trees");
 }
 
@@ -83,17 +83,12 @@ void Record::watch() {
 
 c10::Storage Record::load() {
   const Claim claim(*this);
-  if (checks_ && state != State::kDropped && checks_ != DeferredChecks::current()) {
-    checks_->require_passed();
-    checks_ = nullptr;
-  }
   const bool is_copied_back = state == State::kAway || state == State::kArriving;
   const WaitTimer::Span wait(is_copied_back ? ledger->journal->waits() : nullptr, nbytes);
   if (state == State::kDropped) {
     const ProfilerRange range("torch_storage_ext::recompute");
     Journal::Replay replay(*ledger->journal, rebuilder->seconds());
     Arrival rebuilt = rebuilder->rebuild();
-    checks_ = DeferredChecks::current();
     hold(std::move(rebuilt));
     replay.finish();
     ledger->stats.add(Total::kRecomputed, nbytes);
@@ -114,7 +109,6 @@ c10::Storage Record::surrender() {
   const Claim claim(*this);
   if (const auto readers = std::exchange(pin, {}).lock()) {
     auto clone = make(ledger, clone_storage(loaded));
-    clone->checks_ = checks_;
     readers->record = std::move(clone);
   }
   if (const auto known = std::exchange(value, nullptr)) {

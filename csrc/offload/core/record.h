@@ -12,7 +12,6 @@
 
 namespace tse::offload {
 
-class DeferredChecks;
 class Journal;
 class Ledger;
 class Ticket;
@@ -39,8 +38,6 @@ class Rebuilder {
   // The most memory that `rebuild` needs at once, with its result and without its sources.
   virtual size_t working_bytes() const = 0;
   virtual double seconds() const = 0;
-  // Whether what it reads from outside the engine, such as weights, has not been freed.
-  virtual bool has_its_inputs() const = 0;
 };
 
 // Dropped records that have to be rebuilt together, because each is computed from the one before.
@@ -152,7 +149,6 @@ struct Record : std::enable_shared_from_this<Record> {
   void watch();
 
   decltype(Arrival::prepare_use) prepare_use_;
-  std::shared_ptr<DeferredChecks> checks_;  // See Note [Deferred checks].
 };
 
 using Records = c10::SmallVector<std::shared_ptr<Record>, 1>;

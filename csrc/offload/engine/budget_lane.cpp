@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "offload/base/python_calls.h"
+#include "offload/base/streams.h"
 #include "offload/memory/arena.h"
 #include "offload/rebuild/recorder.h"
-#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 namespace {
@@ -32,12 +32,7 @@ BudgetLane::BudgetLane(
       planner_(std::move(planner)),
       recomputes_(planner_.attr(interned("recompute")).cast<bool>()),
       small_bytes_(std::min<size_t>(min_bytes, 64 << 10)),
-      costs_(ledger->device),
-      block_settings_(NumericSettings::now(ledger->device)) {}
-
-void BudgetLane::on_block() {
-  block_settings_ = NumericSettings::now(ledger->device);
-}
+      costs_(ledger->device) {}
 
 void BudgetLane::on_step_begun() {
   outbox_.finish_done();
@@ -122,15 +117,8 @@ void BudgetLane::note_op(OpCall& call) {
   compute_seconds_ += seconds;
   tally_.op_seconds += seconds;
   longest_op_seconds_ = std::max(0.99 * longest_op_seconds_, seconds);
-  if (call.op && recomputes_ && !plan_.fits && has_one_stream_) {
-    size_t result_bytes = 1;
-    for_each_tensor(call.outputs, [&](const at::Tensor& result) {
-      result_bytes += result.layout() == c10::kStrided && !result.is_nested() ? result.nbytes() : 0;
-    });
-    const bool beats_the_link = !tier || seconds < link_seconds_per_byte_ * result_bytes;
-    record_op(
-        call,
-        {small_bytes_, plan_.record_weights && beats_the_link, seconds, block_settings_, *stream_});
+  if (call.op && compat::kHasWriteBarrier && recomputes_ && !plan_.fits && has_one_stream_) {
+    record_op(call, {small_bytes_, frees_before_ == WriteWatch::frees(), seconds, *stream_});
   }
   decide(Phase::kForward);
   costs_.start();

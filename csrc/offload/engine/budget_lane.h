@@ -63,7 +63,6 @@ class BudgetLane final : public Lane {
     double seconds_per_byte;
   };
 
-  void on_block() override;
   void on_step_begun() override;
   void balance(Phase phase, const std::shared_ptr<Record>& wanted) override;
   void on_step_ended() override;
@@ -102,7 +101,7 @@ class BudgetLane final : public Lane {
   // have run, and when the copies so far will have.
   double compute_seconds_ = 0, link_seconds_ = 0, longest_op_seconds_ = 0;
 
-  NumericSettings block_settings_;
+  const int64_t frees_before_ = WriteWatch::frees();
   // Replays run on the stream of their ops. If saves come from several, nothing is dropped.
   std::optional<c10::Stream> stream_;
   bool has_one_stream_ = true;

@@ -61,15 +61,6 @@ std::shared_ptr<void> lease_arena() {
   return {nullptr, [](void*) { arena::release(); }};
 }
 
-bool is_parameter(py::handle object, const at::Tensor& tensor) {
-  if (!tensor.is_view()) {
-    return !py::type::handle_of(object).is(py::handle(THPVariableClass)) &&
-           py::isinstance(object, ParameterClass);
-  }
-  const at::Tensor base{at::TensorBase(tensor._base())};
-  return base.is_leaf() && py::isinstance(py::cast(base), ParameterClass);
-}
-
 // What a custom backward saves, as reentrant checkpointing does, is needed again at once.
 bool is_inside_custom_backward() {
   const auto node = torch::autograd::get_current_node();
@@ -191,7 +182,7 @@ std::unique_ptr<Packed> Engine::pack(py::handle object) {
 
 void Engine::sort(py::handle object, const at::Tensor& tensor, Sorted& sorted) {
   // A parameter would never leave anyway, so skip the bookkeeping. They are a third of all saves.
-  const auto stays = is_parameter(object, tensor)   ? std::optional(Reason::kParameter)
+  const auto stays = is_parameter(tensor)           ? std::optional(Reason::kParameter)
                      : innermost_block(this).paused ? std::optional(Reason::kPaused)
                      : is_inside_custom_backward()  ? std::optional(Reason::kNewest)
                                                     : std::nullopt;

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
+#include "offload/base/streams.h"
 #include "offload/core/saved_tensor.h"
-#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 

@@ -75,7 +75,9 @@ std::shared_ptr<Value> announce_write(const c10::IValue& argument) {
   std::shared_ptr<Value> overwritten;
   for_each_tensor_in(argument, [&](const at::Tensor& tensor) {
     if (const auto& storage = tensor.unsafeGetTensorImpl()->unsafe_storage()) {
-      overwritten = before_write(storage);
+      overwritten = tracked_value(storage);
+      overwritten = overwritten && overwritten->is_intact() ? overwritten : nullptr;
+      WriteWatch::announce_write(storage);
     }
   });
   return overwritten;
@@ -105,15 +107,8 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
   const bool is_opaque = !op || (is_outermost && (op->is_composite || !runs_plainly(inputs)));
   const bool updates_statistics =
       op && op->training_argument && inputs[*op->training_argument].toBool();
-  if (is_opaque || updates_statistics || !op->written_arguments.empty()) {
+  if (op && (updates_statistics || !op->written_arguments.empty())) {
     with_gil_and_errors_deferred([&] {
-      if (!op) {
-        // A kernel can write with no op and no version bump, so trust nothing that this touches.
-        for_each_tensor(inputs, [](const at::Tensor& tensor) {
-          distrust(tensor.unsafeGetTensorImpl()->unsafe_storage());
-        });
-        return;
-      }
       if (updates_statistics) {
         announce_write(inputs[*op->training_argument - 2]);
         announce_write(inputs[*op->training_argument - 1]);
@@ -132,6 +127,7 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
     context->call.has_foreign_hooks =
         compat::saved_tensors_hooks_depth() != observed.listeners.back().hooks_depth;
     observed.inside = is_opaque ? Inside::kOpaqueCall : Inside::kOp;
+    exchange_intent(!is_opaque && op->is_replayable ? Intent::kRead : Intent::kTouch);
   }
   return context;
 }
@@ -145,6 +141,7 @@ void on_return(const at::RecordFunction& function, at::ObserverContext* untyped)
     return;
   }
   observed.inside = Inside::kNothing;
+  exchange_intent(Intent::kWrite);
   with_gil_and_errors_deferred([&] {
     OpCall call = std::move(context.call);
     call.name = function.name();

@@ -21,10 +21,7 @@ struct OpInfo {
   std::optional<size_t> training_argument;
 
   bool is_replayable = false;  // Pure, and gives the same bits each time.
-  // Its library picks an algorithm at run time, so each replay is compared with the original.
-  bool is_uncertain = false;
   enum class Arithmetic { kNone, kProduct, kConvolution, kAttention } arithmetic{};
-  mutable int times_checked = 0;
 };
 
 // The first call with a name must come from the callback of that op. Null outside ATen.

@@ -21,12 +21,10 @@ bool is_pure(std::string_view name) {
       "amax", "mean", "sum", "var", "linalg_vector_norm", "_softmax", "_safe_softmax", "_log_softmax",
       "native_layer_norm", "native_group_norm", "_fused_rms_norm", "native_batch_norm",
       "avg_pool2d", "max_pool2d_with_indices", "upsample_nearest2d",
-      "mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu"});
+      "mm", "addmm", "bmm", "baddbmm", "convolution",
+      "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention",
+      "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention_for_cpu"});
   // clang-format on
-}
-
-bool chooses_its_algorithm(std::string_view name) {
-  return is_among(name, {"convolution", "cudnn_batch_norm"});
 }
 
 OpInfo learn_op(const c10::OperatorHandle& handle) {
@@ -35,8 +33,7 @@ OpInfo learn_op(const c10::OperatorHandle& handle) {
   std::string_view name = std::string_view(schema.name()).substr(std::strlen("aten::"));
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     const auto* alias = schema.arguments()[i].alias_info();
-    // A lazy clone writes nothing, but needs the place of the write barrier.
-    if ((alias != nullptr && alias->isWrite()) || name == "_lazy_clone") {
+    if (alias != nullptr && alias->isWrite()) {
       op.written_arguments.push_back(i);
     }
   }
@@ -60,11 +57,9 @@ OpInfo learn_op(const c10::OperatorHandle& handle) {
                   : name == "convolution"                           ? Arithmetic::kConvolution
                   : name.rfind("_scaled_dot_product", 0) == 0       ? Arithmetic::kAttention
                                                                     : Arithmetic::kNone;
-  op.is_uncertain = chooses_its_algorithm(name);
   const bool is_pointwise =
       handle.hasTag(at::Tag::pointwise) && !handle.hasTag(at::Tag::nondeterministic_seeded);
-  op.is_replayable =
-      (is_functional || op.is_in_place) && (is_pointwise || is_pure(name) || op.is_uncertain);
+  op.is_replayable = (is_functional || op.is_in_place) && (is_pointwise || is_pure(name));
   return op;
 }
 

@@ -1,19 +1,16 @@
 #include "program.h"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
-#include "checksum.h"
 #include "observer.h"
 #include "offload/base/raw_tensors.h"
-#include "offload/tiers/copy_stream.h"
+#include "offload/base/streams.h"
 
 namespace tse::offload {
 namespace {
 
 constexpr size_t kMaxSteps = 24;
-constexpr const char* kRemedy =
-    " The gradients of this backward pass cannot be used. Make the change after backward, or pass "
-    "recompute=False.";
 
 const Draft::Binding* find_binding(
     const std::vector<Draft::Binding>& bindings, const Value* value) {
@@ -21,14 +18,6 @@ const Draft::Binding* find_binding(
     return binding.value == value;
   });
   return found == bindings.end() ? nullptr : &*found;
-}
-
-// The storage may have been allocated on another stream, whose owner knows nothing of the replay.
-void keep_for_stream(const c10::Storage& storage, c10::Stream stream) {
-  if (storage.device() == stream.device() && !stream.device().is_cpu()) {
-    c10::impl::getDeviceGuardImpl(stream.device_type())
-        ->recordDataPtrOnStream(storage.data_ptr(), stream);
-  }
 }
 
 bool can_be_source(const Record& source, const Record& dropped, const Operand& operand) {
@@ -45,7 +34,7 @@ bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t d
   size_t step = std::find(draft.steps.begin(), draft.steps.end(), recipe) - draft.steps.begin();
   if (step == draft.steps.size()) {
     for (const Operand& operand : recipe->operands) {
-      if (operand.outside && !operand.outside->present()) {
+      if (operand.outside && !operand.outside->is_untouched()) {
         return false;
       }
       if (!operand.value) {
@@ -91,8 +80,10 @@ class Program final : public Rebuilder {
     for (size_t step = 0; step < steps_.size(); ++step) {
       for (const Operand& operand : steps_[step]->operands) {
         if (operand.outside) {
-          ++operand.outside->programs;
-          outside_.emplace_back(operand.outside.get(), operand.outside->present());
+          const size_t itemsize = c10::elementSize(operand.dtype);
+          auto bytes = operand.outside->preserve(operand.start, operand.stop, itemsize, stream());
+          is_complete &= bytes != nullptr;
+          outside_.emplace_back(&operand, std::move(bytes));
         } else if (
             const auto* bound = find_binding(bindings_, operand.value.get());
             bound && !bound->is_source) {
@@ -102,30 +93,9 @@ class Program final : public Rebuilder {
     }
   }
 
-  ~Program() override {
-    for (const auto& [input, storage] : outside_) {
-      --input->programs;
-    }
-  }
-
-  // Has each replay compared with the original, if there is any doubt about one of its ops.
-  void witness(const c10::Storage& original) {
-    constexpr int kChecksOfEachOp = 2;
-    bool is_in_doubt = !compat::kHasWriteBarrier;
-    for (const auto& step : steps_) {
-      is_in_doubt |= step->op->is_uncertain || step->op->times_checked < kChecksOfEachOp;
-      step->op->times_checked = std::min(step->op->times_checked + 1, kChecksOfEachOp);
-    }
-    if (is_in_doubt) {
-      const c10::StreamGuard on_stream(stream());
-      checksum_ = checksum(original, 0, nbytes_);
-    }
-  }
-
   Arrival rebuild() override {
     const c10::Stream home = stream();
     const c10::StreamGuard on_stream(home);
-    check_settings();
     std::vector<c10::Storage> sources;
     for (const auto& pin : pins_) {
       sources.push_back(std::shared_ptr(pin->record)->load());
@@ -133,7 +103,13 @@ class Program final : public Rebuilder {
     }
     std::vector<c10::Stack> results(steps_.size());
     for (size_t step = 0; step < steps_.size(); ++step) {
-      results[step] = run(step, sources, results);
+      // If another thread wrote to an input meanwhile, that has a copy now, and the step runs
+      // again.
+      std::vector<Snapshot> outside;
+      do {
+        outside = outside_inputs(step);
+        results[step] = run(step, sources, results, outside);
+      } while (!are_same(outside, outside_inputs(step)));
       for (size_t earlier = 0; earlier < step; ++earlier) {
         if (last_readers_[earlier] == step) {
           results[earlier].clear();
@@ -141,27 +117,14 @@ class Program final : public Rebuilder {
       }
     }
     const c10::Storage storage = results.back()[bindings_.back().output].toTensor().storage();
-    const auto& name = steps_.back()->op->handle.schema().name();
-    const auto differs = [&] {
-      return c10::str(
-          "MemoryBudget recomputed a result of ",
-          name,
-          ", and got other bytes than the forward pass had. Either the op is not deterministic "
-          "here, or a tensor was written to through its address. The gradients of this backward "
-          "pass cannot be used. Pass recompute=False.");
-    };
-    TORCH_CHECK(storage.nbytes() == nbytes_, differs());
-    if (checksum_.defined()) {
-      require_same_checksum(checksum_, checksum(storage, 0, nbytes_), differs());
-    }
+    TORCH_INTERNAL_ASSERT(storage.nbytes() == nbytes_);
     if (home.device().is_cpu()) {
       return {storage, nullptr};
     }
     return {storage, [home](const c10::Storage& rebuilt) {
-              if (current_stream(home.device()) != home) {
-                c10::Event filled(home.device_type());
-                filled.record(home);
-                prepare_use(rebuilt, &filled, home);
+              if (const auto user = current_stream(home.device()); user != home) {
+                wait_for_stream(user, home);
+                keep_for_stream(rebuilt, user);
               }
             }};
   }
@@ -190,48 +153,43 @@ class Program final : public Rebuilder {
     return seconds_;
   }
 
-  bool has_its_inputs() const override {
-    return std::all_of(outside_.begin(), outside_.end(), [](const auto& entry) {
-      return bool(entry.first->present());
-    });
-  }
+  bool is_complete = true;  // False if another thread wrote to an input as this was being made.
 
  private:
   c10::Stream stream() const {
     return steps_[0]->stream;
   }
 
-  void check_settings() const {
-    const auto now = NumericSettings::now(stream().device());
-    for (const auto& step : steps_) {
-      const char* changed = now.difference(step->settings, *step->op);
-      TORCH_CHECK(
-          changed == nullptr,
-          "MemoryBudget cannot recompute an activation, because a global setting has changed since "
-          "the forward pass: ",
-          changed,
-          ".",
-          kRemedy);
+  std::vector<Snapshot> outside_inputs(size_t step) const {
+    std::vector<Snapshot> inputs;
+    for (const Operand& operand : steps_[step]->operands) {
+      if (operand.outside) {
+        const auto is_it = [&](const auto& entry) { return entry.first == &operand; };
+        inputs.push_back(std::find_if(outside_.begin(), outside_.end(), is_it)->second->bytes());
+        TORCH_CHECK(
+            inputs.back().storage,
+            "MemoryBudget cannot recompute an activation, because C++ code has freed a tensor of "
+            "shape ",
+            c10::IntArrayRef(operand.sizes),
+            " that ",
+            steps_[step]->op->handle.schema().name(),
+            " read in the forward pass. Pass recompute=False.");
+      }
     }
+    return inputs;
   }
 
-  static std::string outside_problem(
-      const Recipe& recipe, const Operand& operand, const char* what) {
-    return c10::str(
-        "MemoryBudget cannot recompute an activation, because a tensor of shape ",
-        c10::IntArrayRef(operand.sizes),
-        " that ",
-        recipe.op->handle.schema().name(),
-        " read in the forward pass has been ",
-        what,
-        " since.",
-        kRemedy);
+  static bool are_same(const std::vector<Snapshot>& some, const std::vector<Snapshot>& others) {
+    return std::equal(some.begin(), some.end(), others.begin(), [](const auto& a, const auto& b) {
+      return a.storage.unsafeGetStorageImpl() == b.storage.unsafeGetStorageImpl();
+    });
   }
 
   c10::Stack run(
       size_t step,
       const std::vector<c10::Storage>& sources,
-      const std::vector<c10::Stack>& results) const {
+      const std::vector<c10::Stack>& results,
+      const std::vector<Snapshot>& outside) const {
     const Recipe& recipe = *steps_[step];
     c10::Stack stack = recipe.arguments;
     for (auto& argument : stack) {
@@ -239,16 +197,13 @@ class Program final : public Rebuilder {
         argument = argument.toTensorList().copy();
       }
     }
-    std::vector<std::pair<const Operand*, c10::Storage>> to_check;
+    auto next_outside = outside.begin();
     for (const Operand& operand : recipe.operands) {
-      const Snapshot& snapshot = operand.outside ? operand.outside->snapshot : operand.snapshot;
+      const Snapshot& snapshot = operand.outside ? *next_outside++ : operand.snapshot;
       c10::Storage storage = snapshot.storage;
       const int64_t offset = storage ? snapshot.offset : operand.offset;
-      if (operand.outside && !storage) {
-        storage = c10::Storage(operand.outside->storage.lock());
-        TORCH_CHECK(storage.nbytes() >= operand.stop, outside_problem(recipe, operand, "freed"));
+      if (operand.outside) {
         keep_for_stream(storage, recipe.stream);
-        to_check.emplace_back(&operand, storage);
       } else if (operand.value) {
         const auto& bound = *find_binding(bindings_, operand.value.get());
         storage = bound.is_source ? sources[bound.index]
@@ -268,19 +223,13 @@ class Program final : public Rebuilder {
         argument = std::move(tensor);
       }
     }
-    {
-      const OwnOps own;
-      const c10::AutoGradMode as_in_forward(true);  // Kernels ask. Autograd itself is skipped.
-      const py::gil_scoped_release no_gil;
-      recipe.op->handle.callBoxed(stack);
-    }
-    for (const auto& [operand, storage] : to_check) {
-      TORCH_CHECK(storage.nbytes() >= operand->stop, outside_problem(recipe, *operand, "freed"));
-      require_same_checksum(
-          operand->outside->checksum,
-          checksum(storage, operand->start, operand->stop),
-          outside_problem(recipe, *operand, "modified in place"));
-    }
+    const OwnOps own;
+    const UnderSettings settings(recipe.settings);
+    const auto restores_intent =
+        c10::make_scope_exit([outer = exchange_intent(Intent::kRead)] { exchange_intent(outer); });
+    const c10::AutoGradMode as_in_forward(true);  // Kernels ask. Autograd itself is skipped.
+    const py::gil_scoped_release no_gil;
+    recipe.op->handle.callBoxed(stack);
     return stack;
   }
 
@@ -288,10 +237,9 @@ class Program final : public Rebuilder {
   const std::vector<Draft::Binding> bindings_;
   std::vector<size_t> last_readers_;  // For each step, the last step that reads its results.
   std::vector<std::shared_ptr<SourcePin>> pins_;
-  std::vector<std::pair<OutsideInput*, c10::Storage>> outside_;  // Keeps those inputs alive.
+  std::vector<std::pair<const Operand*, std::shared_ptr<PreservedBytes>>> outside_;
   const double seconds_;
   const size_t nbytes_;
-  at::Tensor checksum_;
 };
 
 }  // namespace
@@ -303,17 +251,13 @@ std::optional<Draft> draft_program(const Record& record) {
     return std::nullopt;
   }
   for (const auto& step : draft.steps) {
-    if (step->settings.values != draft.steps[0]->settings.values ||
-        step->stream != draft.steps[0]->stream) {
+    if (step->stream != draft.steps[0]->stream) {
       return std::nullopt;
     }
   }
   draft.chain = {record.nbytes, 1};
   for (const auto& source : with_sources(draft.sources)) {
     if (source->state == State::kDropped) {
-      if (!source->rebuilder->has_its_inputs()) {
-        return std::nullopt;
-      }
       draft.chain.nbytes += source->nbytes;
       ++draft.chain.length;
     }
@@ -331,9 +275,10 @@ void drop(Record& record, Draft draft) {
     }
   }
   auto program = std::make_shared<Program>(record, std::move(draft));
-  program->witness(record.storage);
-  record.rebuilder = std::move(program);
-  record.release();
+  if (program->is_complete) {
+    record.rebuilder = std::move(program);
+    record.release();
+  }
 }
 
 }  // namespace tse::offload

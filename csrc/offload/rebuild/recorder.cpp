@@ -1,7 +1,7 @@
 #include "recorder.h"
 
+#include "offload/base/streams.h"
 #include "offload/core/saved_tensor.h"
-#include "offload/tiers/copy_stream.h"
 #include "storage.h"
 
 namespace tse::offload {
@@ -10,18 +10,22 @@ namespace {
 // Bounds the work of a replay, and the recursion when a chain of values is destroyed.
 constexpr int kMaxRecipeDepth = 24;
 // A constant of up to this size is copied, however low `min_bytes` is, because copying it costs
-// less than taking its checksum.
+// less than watching it.
 constexpr size_t kAlwaysCopiedBytes = 4096;
 
 bool is_activation(const at::Tensor& tensor) {
   return (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
 }
 
+bool is_weight(const at::Tensor& tensor) {
+  return tensor.requires_grad() || is_parameter(tensor);
+}
+
 // A table or a mask that every layer reads stays shared until the pass ends, and nothing that rests
 // on its record could be dropped before that. So it counts as an input from outside, like a weight.
 std::shared_ptr<Value> value_read(const at::Tensor& tensor) {
   constexpr int kReadsOfATable = 4;
-  const auto value = tracked_value(storage_under(tensor));
+  const auto value = is_parameter(tensor) ? nullptr : tracked_value(storage_under(tensor));
   const bool is_table = value && !is_activation(tensor) && ++value->reads > kReadsOfATable;
   return is_table && value->is_intact() ? nullptr : value;
 }
@@ -47,20 +51,31 @@ bool prepare_arguments(const OpInfo& op, std::vector<c10::IValue>& arguments) {
   if (auto* mean = named("running_mean"); mean && named("training")->toBool()) {
     *mean = *named("running_var") = c10::IValue();
   }
-  // Each thread would time the algorithms for itself, and might choose another.
-  return op.arithmetic != OpInfo::Arithmetic::kConvolution ||
-         !at::globalContext().benchmarkCuDNN() || arguments[0].toTensor().is_cpu();
+  if (op.arithmetic == OpInfo::Arithmetic::kNone || arguments[0].toTensor().is_cpu()) {
+    return true;
+  }
+  // cuDNN takes another plan when the workspace of the first does not fit. ROCm computes products
+  // of halves in another way once autograd's thread is in a backward pass.
+  return op.arithmetic != OpInfo::Arithmetic::kConvolution &&
+         !(arguments[0].toTensor().scalar_type() == at::kHalf &&
+           at::detail::getCUDAHooks().hasROCM());
 }
 
-// See Note [What makes a replay safe] for the three kinds of input.
+// See Note [What makes a replay safe].
 std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, int& depth) {
   const OpInfo& op = *call.op;
   if (!op.is_replayable || call.has_foreign_hooks ||
       current_stream(call.device) != recording.stream || !prepare_arguments(op, call.inputs)) {
     return nullptr;
   }
-  auto recipe = std::make_shared<Recipe>(
-      Recipe{&op, {}, {}, 0, recording.seconds, recording.settings, recording.stream});
+  auto recipe = std::make_shared<Recipe>(Recipe{
+      &op,
+      {},
+      {},
+      0,
+      recording.seconds,
+      NumericSettings::now(call.device, op.arithmetic != OpInfo::Arithmetic::kNone),
+      recording.stream});
   c10::SmallVector<c10::Storage, 4> storages;
   bool is_safe = true;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
@@ -89,8 +104,8 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
       } else if (!is_small && (operand.value = value_read(tensor))) {
         is_safe &= operand.value->is_intact();
       } else if (!is_small && stop - start > kAlwaysCopiedBytes) {
-        is_safe &= !is_activation(tensor) &&
-                   (recording.with_weights || op.arithmetic == OpInfo::Arithmetic::kNone);
+        is_safe &= recording.reads_weights && !is_activation(tensor) &&
+                   (is_weight(tensor) || Record::holding(storage) || tracked_value(storage));
       }
       is_safe &= !tensor.is_conj() && !tensor.is_neg() && storage.nbytes() >= stop &&
                  (tensor.device() == call.device || (tensor.is_cpu() && tensor.dim() == 0));
@@ -104,8 +119,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
         : input.isTensor() ? c10::IValue()
                            : c10::IValue(c10::List<at::Tensor>()));
   }
-  if (!is_safe || depth > kMaxRecipeDepth ||
-      NumericSettings::now(call.device).difference(recording.settings, op)) {
+  if (!is_safe || depth > kMaxRecipeDepth) {
     return nullptr;
   }
   for (size_t i = 0; i < storages.size(); ++i) {
@@ -117,7 +131,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
       operand.snapshot =
           Snapshot::of(storages[i], operand.start, operand.stop, c10::elementSize(operand.dtype));
     } else {
-      operand.outside = track_outside(storages[i], operand);
+      operand.outside.emplace(storages[i]).mark_as_needed();
     }
   }
   return recipe;
@@ -134,7 +148,7 @@ void hold_smaller_source(Record& record) {
   if (2 * operand.value->nbytes > record.nbytes || !operand.value->is_intact()) {
     return;
   }
-  const c10::Storage storage(operand.value->storage.lock());
+  const c10::Storage storage = operand.value->watch.storage();
   if (storage && !(record.stand_in = Record::holding(storage))) {
     record.stand_in = Record::make(record.ledger, storage);
     record.stand_in->is_stand_in = true;

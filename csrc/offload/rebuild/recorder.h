@@ -7,10 +7,8 @@ namespace tse::offload {
 
 struct Recording {
   size_t small_bytes;  // Smaller tensors are copied into recipes, and get none of their own.
-  // Whether a matrix product or a convolution gets a recipe. That costs a checksum of its weight.
-  bool with_weights;
-  double seconds;            // What the op takes.
-  NumericSettings settings;  // Those of the block. Under any others, an op gets no recipe.
+  bool reads_weights;  // Whether large tensors from outside the pass may be inputs of recipes.
+  double seconds;      // What the op takes.
   c10::Stream stream;
 };
 

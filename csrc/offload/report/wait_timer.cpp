@@ -1,7 +1,7 @@
 #include "wait_timer.h"
 
+#include "offload/base/streams.h"
 #include "offload/base/torch_internals.h"
-#include "offload/tiers/copy_stream.h"
 
 namespace tse::offload {
 

@@ -21,15 +21,12 @@
 #include <c10/core/Event.h>
 
 #include "offload/base/process.h"
+#include "offload/base/streams.h"
 #include "pinned_pool.h"
 
 namespace tse::offload {
 
 using Streams = c10::SmallVector<c10::Stream, 2>;
-
-inline c10::Stream current_stream(c10::Device device) {
-  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
-}
 
 // A copy that may still be running, and the device storage that it reads or writes.
 struct Transfer {

@@ -1,8 +1,8 @@
 """Peak memory and step time on the CPU: budgets and offloading, beside their peers.
 
-    python benchmarks/offload.py [--workloads smollm2 gpt2 ...] [--threads 1 2] [--modes ...]
+    python benchmarks/cpu.py [--workloads smollm2 gpt2 ...] [--threads 1 2] [--modes ...]
         [--limits 0.3 ...] [--recompute-limits 0.55 ...] [--json FILE]
-    python benchmarks/offload.py --show FILE
+    python benchmarks/cpu.py --show FILE
 
 Plain training, checkpointing, and checkpointing over the block pool are the usual baselines. Sizes
 are in MiB above the loaded model. The peak is the highest of all steps, the first included. The
