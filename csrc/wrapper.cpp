@@ -59,6 +59,12 @@ class Shadows {
     return shadow;
   }
 
+  c10::Storage existing(const c10::Storage& storage) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    const auto found = entries_.find(storage.unsafeGetStorageImpl());
+    return found == entries_.end() ? c10::Storage() : c10::Storage(found->second->shadow.lock());
+  }
+
   // Null unless `shadow` is the shadow of a live storage.
   static c10::Storage behind(const c10::Storage& shadow) {
     const auto& no_data = compat::peek_data_ptr(*shadow.unsafeGetStorageImpl());
@@ -149,6 +155,10 @@ void shadow_inner(c10::TensorImpl& wrapper, const c10::TensorImpl& inner) {
     swap_storage(wrapper, shadow);
   }
   compat::set_math_bits(wrapper, inner.is_conj(), inner.is_neg());
+}
+
+c10::Storage existing_shadow(const c10::Storage& storage) {
+  return Shadows::instance().existing(storage);
 }
 
 c10::Storage storage_safe_for(const c10::TensorImpl& wrapper, const c10::Storage& source) {

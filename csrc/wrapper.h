@@ -40,6 +40,9 @@ void take_layout(c10::TensorImpl& wrapper, const c10::TensorImpl& source);
 // tensor's own storage keeps it.
 void shadow_inner(c10::TensorImpl& wrapper, const c10::TensorImpl& inner);
 
+// Null if the storage has no shadow now. A shadow holds one weak reference to its storage.
+c10::Storage existing_shadow(const c10::Storage& storage);
+
 // The storage that `wrapper` may take in order to alias `source`. That is `source` itself, unless
 // the wrapper is guarded and would crash by reading it, because it is too small, absent or on
 // another device. Such a wrapper gets the shadow of `source`.

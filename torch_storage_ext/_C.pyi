@@ -75,8 +75,8 @@ class Engine:
 
     def synchronize(self) -> None: ...
     def pack_hook(self) -> Callable[[Tensor], object]: ...
-    def last_steps(self) -> list[dict[str, Any]]:
-        """What was measured on each device in the last finished step."""
+    def steps(self, fullest: bool) -> list[dict[str, Any]]:
+        """What was measured on each device, in its last finished step or in its fullest."""
 
 def keep_hook(tensor: Tensor) -> object:
     """A pack hook whose tensors stay where they are."""

@@ -34,11 +34,6 @@ def leaks_nothing(*calls, failing=False):
 """
 
 RECOMPUTING = """
-from unittest import mock
-
-# Whenever the process's memory drifts, the budget remembers one more kind of step. That history has
-# a bound, but at its full size it could grow by more objects than a short run allows.
-mock.patch("torch_storage_ext.offload._policy._MAX_PRECEDENTS", 2).start()
 context = tse.MemoryBudget(0, offload=False, min_bytes=1024)
 
 def step_with_a_copy_of_the_weight():

@@ -19,7 +19,7 @@ PLAIN = contextlib.nullcontext()
 
 @pytest.fixture
 def model():
-    with sim_device.rates(llama.h100_rates()):
+    with llama.h100():
         yield llama.llama("sim", layers=4)
 
 
@@ -186,7 +186,7 @@ def test_warning_does_not_count_activations_made_before_the_first_save_as_state(
 def test_choice_follows_the_measured_link(link, recompute, offloaded, recomputed, model):
     limit = max(steady(PLAIN, model)) * 2 // 3
     budget = tse.MemoryBudget(limit, recompute=recompute, min_bytes=llama.MIN_BYTES)
-    with sim_device.rates(llama.h100_rates(link)):
+    with llama.h100(link):
         list(steady(budget, model))
         budget.stats.bytes_offloaded = budget.stats.bytes_recomputed = 0
         assert max(steady(budget, model)) <= limit

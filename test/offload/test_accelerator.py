@@ -317,7 +317,7 @@ def test_pinned_memory_of_one_long_batch_is_given_back():
 def test_storages_of_odd_sizes_go_on_to_disk_with_no_bounce_buffer(tmp_path, monkeypatch):
     bounced, bounce_blocks = [], spill_file._bounce_blocks
     monkeypatch.setattr(
-        spill_file, "_bounce_blocks", lambda a, b: bounced.append(b - a) or bounce_blocks(a, b)
+        spill_file, "_bounce_blocks", lambda nbytes: bounced.append(nbytes) or bounce_blocks(nbytes)
     )
     sizes = [SIZE + 17 * i for i in range(1, 13)]
     offloader = offloader_for("sim", tmp_path, host_bytes=0)

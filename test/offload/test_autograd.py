@@ -433,6 +433,10 @@ def test_selective_checkpointing_matches_plain_autograd(budget, device, tmp_path
         loss.backward()
         return [x.grad, *gradients(model)]
 
-    hooks = tse.MemoryBudget(0, min_bytes=0) if budget else offloader_for(device, tmp_path)
+    hooks = (
+        tse.MemoryBudget(0, min_bytes=0, recompute=False)
+        if budget
+        else offloader_for(device, tmp_path)
+    )
     assert_same_as_plain(run, hooks)
     assert hooks.stats.bytes_offloaded == (4 if flag else 1) * 32 * 64 * 4

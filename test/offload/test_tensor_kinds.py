@@ -183,6 +183,17 @@ def test_wrapper_tensor_is_offloaded_through_its_inner_tensor(device, tmp_path):
     assert offloader.stats.bytes_restored == (64 + 56) * 4
 
 
+def test_wrapper_tensor_comes_back_as_an_alias_of_its_views(device, tmp_path):
+    import torch._inductor.cudagraph_trees  # Makes the engine look at weak references.
+
+    offloader = offloader_for(device, tmp_path)
+    (restored,) = round_trip(
+        offloader, lambda: [tse.WrapperTensor(torch.ones(64, device=device))], device
+    )
+    assert offloader.stats.bytes_restored == 256
+    assert restored.untyped_storage() is restored[1:].untyped_storage()
+
+
 def test_in_place_edit_of_an_offloaded_wrapper_raises(device, tmp_path):
     x = TwoTensor(torch.ones(64, device=device), torch.ones(64, device=device)).requires_grad_()
     with offloader_for(device, tmp_path) as offloader:

@@ -1,28 +1,20 @@
 """`MemoryBudget`: the fastest bit-identical step that fits a limit."""
 
 import os
-import warnings
 from typing import Any
 
 import torch
 
-from torch_storage_ext._torch.dynamo import outside_dynamo
-from torch_storage_ext.offload import _policy
 from torch_storage_ext.offload._arguments import (
     checked_directory,
     flag,
-    format_bytes,
     parse_limit,
     whole,
     whole_or_none,
 )
-from torch_storage_ext.offload._facts import PHASE_NAMES
 from torch_storage_ext.offload._hooks import EngineHooks
-from torch_storage_ext.offload._machine import obtainable_bytes
+from torch_storage_ext.offload._limits import Limit
 from torch_storage_ext.offload._setup import EngineSetup
-
-# The arena's slack, a huge page, and what malloc takes between two looks at the process.
-_CPU_NOISE_BYTES = 8 << 20
 
 
 class MemoryBudget(EngineHooks):
@@ -75,13 +67,7 @@ class MemoryBudget(EngineHooks):
         )
 
     def _make_setup(self, **arguments: Any) -> EngineSetup:
-        limit, recompute, offload = (arguments[name] for name in ("limit", "recompute", "offload"))
-        once = _WarnOnce()
-
-        @outside_dynamo
-        def make_planner(device: torch.device) -> DevicePlanner:
-            return DevicePlanner(device, limit, recompute=recompute, offload=offload, warn=once)
-
+        offload = arguments["offload"]
         on_cpu = not torch.accelerator.is_available()
         return EngineSetup(
             min_bytes=arguments["min_bytes"],
@@ -90,67 +76,6 @@ class MemoryBudget(EngineHooks):
             serves_cpu=True,
             block_pool=True,
             offload=offload,
-            make_planner=make_planner,
+            recompute=arguments["recompute"],
+            make_limit=Limit(arguments["limit"]).on,
         )
-
-
-class _WarnOnce:
-    has_warned = False
-
-    def __call__(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-class DevicePlanner:
-    """Holds one device's history, and answers its lane. See csrc/offload/budget_lane.h."""
-
-    def __init__(
-        self,
-        device: torch.device,
-        limit: int | None,
-        *,
-        recompute: bool,
-        offload: bool,
-        warn: _WarnOnce,
-    ) -> None:
-        self.recompute = recompute
-        self._device = device
-        is_cpu = device.type == "cpu"
-        self._traits = _policy.Device(offload, not is_cpu, _CPU_NOISE_BYTES if is_cpu else 0)
-        self._chosen_limit = limit
-        self._limit_bytes = limit or 0
-        self._history: _policy.History = ()
-        self._warn = warn
-
-    @outside_dynamo
-    def begin_step(self, base_bytes: int) -> None:
-        if self._chosen_limit is None:
-            # The rest is for fragmentation, and for what libraries allocate by themselves.
-            self._limit_bytes = obtainable_bytes(self._device, base_bytes) * 9 // 10
-
-    @outside_dynamo
-    def plan(self, base_bytes: int, saved_bytes: int) -> _policy.Plan:
-        return _policy.plan(
-            self._history,
-            self._traits,
-            limit_bytes=self._limit_bytes,
-            base_bytes=base_bytes,
-            saved_bytes=saved_bytes,
-        )
-
-    @outside_dynamo
-    def end_step(self, peak_phase: int, state_bytes: int, **measured: Any) -> None:
-        step = _policy.Step(**measured)
-        self._history = _policy.remember(self._history, step, limit_bytes=self._limit_bytes)
-        if 0 < self._limit_bytes < step.certain_peak_bytes:
-            peak = step.certain_peak_bytes
-            self._warn(
-                f"MemoryBudget could not keep {self._device} within its limit of "
-                f"{format_bytes(self._limit_bytes)}, and is using as little as it can. The peak "
-                f"was {format_bytes(peak)}, in {PHASE_NAMES[peak_phase]}. Weights and state from "
-                f"before the step take {format_bytes(state_bytes)} of it. Gradients, temporaries "
-                "and activations that cannot leave take the other "
-                f"{format_bytes(peak - state_bytes)}. budget.report() has the details."
-            )

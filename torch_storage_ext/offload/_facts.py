@@ -1,6 +1,6 @@
 """What the engine recorded about one device's step, for the report and its advice.
 
-The three classes mirror the structs in csrc/offload/report/journal.h, which explains every field.
+The three classes mirror the structs in csrc/offload/report/facts.h, which explains every field.
 """
 
 import functools
@@ -76,6 +76,10 @@ class DeviceStep:
     timed_every_copy: bool
     # Calling this waits for the device, so it is put off until the report is printed.
     copy_seconds: Callable[[], float | None]
+    # A report that was pickled without these has the defaults.
+    limit_bytes: int | None = None
+    least_peak_bytes: int | None = None
+    stranded_bytes: int = 0
 
     @classmethod
     def from_engine(cls, facts: dict[str, Any]) -> "DeviceStep":

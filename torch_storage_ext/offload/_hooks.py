@@ -82,7 +82,7 @@ class EngineHooks(NativeBlock):
         Raises:
             RuntimeError: If no step has finished yet.
         """
-        steps = [DeviceStep.from_engine(facts) for facts in self._engine.last_steps()]
+        steps = [DeviceStep.from_engine(facts) for facts in self._engine.steps(False)]
         if not steps:
             raise RuntimeError(
                 f"no step has finished yet, so this {type(self).__name__} has nothing to report. "

@@ -37,14 +37,22 @@ def obtainable_bytes(device: torch.device, used_bytes: int) -> int:
     return torch.accelerator.get_memory_info(device)[0] + torch.accelerator.memory_reserved(device)
 
 
-def allocator_counts(device: torch.device) -> tuple[int, int, int]:
-    """The bytes in use, their peak, and all allocations added up, where C++ cannot read them."""
+def allocator_counts(device: torch.device) -> tuple[int, ...]:
+    """`AllocatorCounts` of csrc/offload/base/torch_internals.h, where C++ cannot read them."""
     module = torch.get_device_module(device)
-    if hasattr(module, "memory_stats_as_nested_dict"):
-        counts = module.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
-        return counts["current"], counts["peak"], counts["allocated"]
-    current = module.current_allocated_memory() if device.type == "mps" else 0
-    return current, current, 0
+    if not hasattr(module, "memory_stats_as_nested_dict"):
+        current = module.current_allocated_memory() if device.type == "mps" else 0
+        return current, current, 0, 0, 0
+    stats = module.memory_stats_as_nested_dict(device)
+    counts = stats["allocated_bytes"]["all"]
+    stranded = stats.get("inactive_split_bytes", {}).get("all", {}).get("current", 0)
+    return (
+        counts["current"],
+        counts["peak"],
+        counts["allocated"],
+        stranded,
+        stats.get("num_ooms", 0),
+    )
 
 
 def _cgroup_headrooms() -> Iterator[int]:

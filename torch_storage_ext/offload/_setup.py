@@ -31,7 +31,7 @@ class EngineSetup:
     Attributes:
         directory: None if it has been left until the disk is first needed.
         serves_cpu: Whether the CPU's activations may leave.
-        make_planner: Gives each device of a `MemoryBudget` its planner. None for an offloader.
+        make_limit: Gives each device of a `MemoryBudget` its limit. None for an offloader.
     """
 
     min_bytes: int
@@ -45,7 +45,8 @@ class EngineSetup:
     pin_memory: bool = True
     use_streams: bool = True
     offload: bool = True
-    make_planner: Callable[[torch.device], object] | None = None
+    recompute: bool = False
+    make_limit: Callable[[torch.device], object] | None = None
     stats: OffloadStats = field(default_factory=OffloadStats)
 
     def __post_init__(self) -> None:
@@ -58,6 +59,7 @@ class EngineSetup:
             if self.window_bytes
             else (UNBOUNDED_BYTES, self.window_count or _ACCELERATOR_WINDOW_COUNT)
         )
+        self.is_cpu_only = not torch.accelerator.is_available()
         self._overflow_disk: Disk | None = None
         self._overflow_warning: str | None = None
 
@@ -74,7 +76,7 @@ class EngineSetup:
         return bool(accelerator and device.type == accelerator.type)
 
     @outside_dynamo
-    def allocator_reader(self, device: torch.device) -> Callable[[], tuple[int, int, int]]:
+    def allocator_reader(self, device: torch.device) -> Callable[[], tuple[int, ...]]:
         return functools.partial(outside_dynamo(allocator_counts), device)
 
     @outside_dynamo

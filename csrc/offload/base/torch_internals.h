@@ -14,6 +14,7 @@
 
 #include <array>
 #include <cstring>
+#include <unordered_set>
 
 #include "torch_compat.h"
 
@@ -113,6 +114,23 @@ inline NodeKey newest_node() {
 // Whether the node is one that torch generates from its derivative formulas.
 inline bool is_built_in(const torch::autograd::Node& node) {
   return std::strstr(typeid(node).name(), "generated") != nullptr;
+}
+
+// Null for no node. The text lives as long as the process, and equal names have one address.
+inline const char* lasting_name(const torch::autograd::Node* node) {
+  static auto* names = new std::unordered_set<std::string>;
+  static auto* built_in = new std::unordered_map<const std::type_info*, const char*>;
+  if (node == nullptr) {
+    return nullptr;
+  }
+  if (const auto known = built_in->find(&typeid(*node)); known != built_in->end()) {
+    return known->second;
+  }
+  const char* name = names->insert(node->name()).first->c_str();
+  if (is_built_in(*node)) {  // All Python functions share one type.
+    built_in->emplace(&typeid(*node), name);
+  }
+  return name;
 }
 
 // Whether the node is a Python Function's that is saving its tensors right now. torch reserves room
@@ -227,16 +245,24 @@ inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {
 
 struct AllocatorCounts {
   int64_t current_bytes;
-  int64_t peak_bytes;   // Since the user last reset it.
-  int64_t total_bytes;  // All allocations added up.
+  int64_t peak_bytes;      // Since the user last reset it.
+  int64_t total_bytes;     // All allocations added up.
+  int64_t stranded_bytes;  // Free, in segments that are partly in use.
+  int64_t failures;
 };
 
 // Nothing before torch 2.9, and for an allocator that keeps no statistics in torch's own form.
 inline std::optional<AllocatorCounts> allocator_counts([[maybe_unused]] c10::Device device) {
 #if TSE_TORCH_AT_LEAST(2, 9)
   if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()))) {
-    const auto all = allocator->getDeviceStats(device.index()).allocated_bytes[0];
-    return AllocatorCounts{all.current, all.peak, all.allocated};
+    const auto stats = allocator->getDeviceStats(device.index());
+    const auto& all = stats.allocated_bytes[0];
+    return AllocatorCounts{
+        all.current,
+        all.peak,
+        all.allocated,
+        stats.inactive_split_bytes[0].current,
+        stats.num_ooms};
   }
 #endif
   return std::nullopt;

@@ -4,6 +4,8 @@
 
 #include "offload/base/python_calls.h"
 #include "offload/base/raw_tensors.h"
+#include "storage.h"
+#include "wrapper.h"
 
 namespace tse::offload {
 namespace {
@@ -107,7 +109,11 @@ bool HeldTensor::make_hollow() {
     parts_.push_back({of(view->base_), &HeldTensor::references_from_views_});
   }
   for (const auto& inner : inner_tensors) {
-    parts_.push_back({of(inner), &HeldTensor::references_from_wrappers_});
+    const auto shadow = existing_shadow(storage_under(inner));
+    parts_.push_back(
+        {of(inner),
+         &HeldTensor::references_from_wrappers_,
+         shadow && is_same_storage(shadow, storage_under(tensor_))});
   }
   for (const Part& part : parts_) {
     ++((*part.held).*part.references);
@@ -132,6 +138,9 @@ at::Tensor HeldTensor::fill() {
   c10::SmallVector<at::Tensor, 1> filled_parts;
   for (const Part& part : parts) {
     filled_parts.push_back(part.held->fill());
+    if (part.is_shadowed) {
+      shadow_inner(*tensor.unsafeGetTensorImpl(), *filled_parts.back().unsafeGetTensorImpl());
+    }
   }
   const c10::Storage storage = record ? record->surrender() : c10::Storage();
   if (std::exchange(is_hollow_, false)) {

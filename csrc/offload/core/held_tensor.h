@@ -1,7 +1,7 @@
 // A saved tensor whose bytes may leave from under it.
 #pragma once
 
-#include "record.h"
+#include "ledger.h"
 
 namespace tse::offload {
 
@@ -42,6 +42,7 @@ class HeldTensor : public std::enable_shared_from_this<HeldTensor> {
   struct Part {
     std::shared_ptr<HeldTensor> held;
     size_t HeldTensor::* references;  // The count in `held` that has our tensor's reference.
+    bool is_shadowed = false;         // See Note [Shadow storages].
   };
 
   bool is_ours_alone() const;

@@ -18,7 +18,8 @@ size_t prune(std::vector<std::weak_ptr<Record>>& records, Predicate stays) {
 
 }  // namespace
 
-Prefetcher::Prefetcher(std::shared_ptr<Lane> of, const BackwardOrder& order) : lane(std::move(of)) {
+Prefetcher::Prefetcher(std::shared_ptr<Ledger> ledger, const BackwardOrder& order)
+    : ledger_(std::move(ledger)) {
   // With the nodes sorted, each search of the ledger's saves finds most of its path in the cache.
   std::vector<std::pair<size_t, compat::NodeKey>> nodes;
   for (const auto& [node, place] : order) {
@@ -26,132 +27,164 @@ Prefetcher::Prefetcher(std::shared_ptr<Lane> of, const BackwardOrder& order) : l
   }
   std::sort(nodes.begin(), nodes.end());
   for (const auto& [place, node] : nodes) {
-    for (auto [save, end] = lane->ledger->saves.equal_range(node); save != end; ++save) {
-      uses_.push_back({place, save->second->weak_from_this()});
+    for (auto [save, end] = ledger_->saves().equal_range(node); save != end; ++save) {
+      add_use(place, save->second.record->shared_from_this(), save->second.occasion);
     }
-  }
-  for (const Use& use : uses_) {
-    const auto record = use.record.lock();
-    record->progress = progress_;
-    record->last_place = use.place;
-    record->expected_until = std::nullopt;
   }
 }
 
-std::vector<std::shared_ptr<Record>> Prefetcher::needed_for(const Use& use) {
-  auto used = use.record.lock();
-  if (!used) {
-    return {};
+void Prefetcher::add_use(
+    size_t place, const std::shared_ptr<Record>& used, Ledger::Occasion occasion) {
+  if (used->ledger != ledger_ || place < progress_->place) {
+    return;
   }
-  auto records = with_sources({std::move(used)});
-  for (const auto& record : records) {
-    if (std::exchange(record->progress, progress_) != progress_) {
-      record->last_place = 0;
-      record->expected_until = std::nullopt;
+  for (const auto& record : with_sources({used})) {
+    Need& need = record->need;
+    if (need.progress != progress_) {
+      need = {progress_, {}};
     }
-    record->last_place = std::max(record->last_place, use.place);
+    const auto next = std::lower_bound(need.places.begin(), need.places.end(), place);
+    if (next == need.places.end() || *next != place) {
+      need.places.insert(next, place);
+      uses_.emplace_hint(uses_.end(), place, Use{record, occasion});
+    }
+    if (record->state() == State::kAway) {
+      fetches_.emplace_hint(fetches_.end(), place, Use{record, occasion});
+    }
+    expect(*record);
   }
-  return records;
 }
 
-void Prefetcher::advance_to(size_t place) {
+void Prefetcher::expect(Record& record) {
+  if (record.state() == State::kIdle && !record.is_claimed() && record.need.is_expected()) {
+    record.settle();
+  }
+}
+
+void Prefetcher::advance_to(size_t place, size_t nodes) {
   place = progress_->place = std::max(progress_->place, place);
-  Ledger& ledger = *lane->ledger;
-  while (next_ < uses_.size() && uses_[next_].place < place) {
-    ++next_;
-  }
-  expected_ = std::max(expected_, next_);
-  while (expected_ < std::min(uses_.size(), next_ + lane->reach().expected_saves)) {
-    const Use use = uses_[expected_++];
-    for (const auto& record : needed_for(use)) {
-      record->expected_until = use.place;
-      marked_.push_back({use.place, record});
-      if (record->state == State::kIdle) {
-        ledger.set_state(*record, State::kExpected);
-      }
+  Records passed;
+  for (; !uses_.empty() && uses_.begin()->first < place; uses_.erase(uses_.begin())) {
+    if (auto record = uses_.begin()->second.record.lock()) {
+      passed.push_back(std::move(record));
     }
   }
-  while (!marked_.empty() && marked_.front().place < place) {
-    const auto record = marked_.front().record.lock();
-    marked_.pop_front();
-    if (record && record->state == State::kExpected && !record->is_claimed) {
-      ledger.settle(*record);
+  size_t horizon = nodes == SIZE_MAX ? SIZE_MAX : place;
+  for (size_t i = 0; i < nodes && horizon != SIZE_MAX; ++i) {
+    const auto next = uses_.upper_bound(horizon);
+    horizon = next == uses_.end() ? horizon : next->first;
+  }
+  const size_t before = std::exchange(progress_->horizon, horizon);
+  // Settling a needed record drops nothing, so no other thread can come between.
+  for (auto use = uses_.upper_bound(before); use != uses_.end() && use->first <= horizon; ++use) {
+    if (const auto record = use->second.record.lock()) {
+      expect(*record);
+    }
+  }
+  for (const auto& record : passed) {
+    if (record->state() == State::kExpected && !record->is_claimed()) {
+      record->settle();
     }
   }
   const auto forget_unless_needed = [](Record& record) {
-    if (!record.is_needed()) {
+    if (!record.need.next_place()) {
       record.forget();
     }
-    return record.is_needed() && !record.is_resident();
+    return record.need.next_place() && !record.is_resident();
   };
   prune(arriving_, forget_unless_needed);
   prune(staged_, forget_unless_needed);
 }
 
-void Prefetcher::prefetch() {
-  const Ledger& ledger = *lane->ledger;
-  if (ledger.bytes(State::kAway) == 0) {
+std::optional<size_t> Prefetcher::rise_before(size_t place, size_t max_uses) const {
+  int64_t rise = 0, highest = 0;
+  for (auto use = uses_.begin(); use != uses_.end() && use->first < place;) {
+    int64_t ending = 0, passing = 0;
+    for (const size_t at = use->first; use != uses_.end() && use->first == at; ++use) {
+      if (max_uses-- == 0) {
+        return std::nullopt;
+      }
+      const auto record = use->second.record.lock();
+      if (record && record->need.progress == progress_) {
+        const bool is_absent =
+            record->state() == State::kAway || record->state() == State::kDropped;
+        rise += is_absent && record->need.next_place() == at ? record->nbytes : 0;
+        ending += record->need.places.back() == at ? record->nbytes : 0;
+        passing = std::max<int64_t>(
+            passing, at > progress_->place ? use->second.occasion.rebuilt_bytes : 0);
+      }
+    }
+    highest = std::max(highest, rise + passing);
+    rise -= ending;
+  }
+  return size_t(highest);
+}
+
+void Prefetcher::prefetch(
+    const std::function<bool(const Request&)>& admits, std::optional<Window> staging) {
+  for (const auto& departed : ledger_->take_departed()) {
+    const auto record = departed.lock();
+    if (const auto place = record && record->need.progress == progress_ ? record->need.next_place()
+                                                                        : std::nullopt) {
+      const auto use = uses_.lower_bound(*place);
+      add_use(*place, record, {use == uses_.end() ? 0 : use->second.occasion.forward_seconds});
+    }
+  }
+  if (fetches_.empty()) {
     return;
   }
-  const auto reach = lane->reach();
-  // A budget frees records during the pass too, so one that we have passed over may be away now.
-  if (std::exchange(releases_, ledger.releases) != releases_ &&
-      reach.expected_saves < uses_.size()) {
-    prefetched_ = next_;
-  }
-  prefetched_ = std::max(prefetched_, next_);
-  size_t nbytes = prune(arriving_, [](Record& record) { return record.state == State::kArriving; });
-  for (; prefetched_ < std::min(uses_.size(), next_ + reach.prefetched_saves); ++prefetched_) {
-    for (const auto& record : needed_for(uses_[prefetched_])) {
-      if (record->state != State::kAway) {
-        continue;
+  size_t nbytes =
+      prune(arriving_, [](Record& record) { return record.state() == State::kArriving; });
+  // A budget may free memory in `admits`, which lets other threads in. So no iterator is kept.
+  while (!fetches_.empty()) {
+    const auto [place, use] = *fetches_.begin();
+    const auto record = use.record.lock();
+    if (record && record->state() == State::kAway && place >= progress_->place) {
+      const Request request{
+          place,
+          record->nbytes,
+          nbytes,
+          arriving_.size(),
+          forward_seconds() - use.occasion.forward_seconds,
+          place <= progress_->horizon};
+      if (!admits(request) || record->is_claimed()) {
+        break;
       }
+      if (!record->prefetch()) {
+        staged_.push_back(record);
+        break;
+      }
+      arriving_.push_back(record);
       nbytes += record->nbytes;
-      const bool urgent = prefetched_ < next_ + 3 * reach.expected_saves / 2;
-      if (!reach.window.admits(arriving_.size() + 1, nbytes) || !start(*record, urgent)) {
-        return stage();
-      }
+    }
+    if (!fetches_.empty() && fetches_.begin()->second.record.lock() == record) {
+      fetches_.erase(fetches_.begin());
     }
   }
+  if (staging) {
+    stage(*staging);
+  }
 }
 
-bool Prefetcher::start(Record& record, bool urgent) {
-  if (!lane->admit(record.nbytes, urgent) || record.state != State::kAway || record.is_claimed) {
-    return false;
-  }
-  const Claim claim(record);
-  const ProfilerRange range("torch_storage_ext::prefetch");
-  if (!record.copy->prefetch()) {
-    staged_.push_back(record.weak_from_this());
-    return false;
-  }
-  lane->ledger->set_state(record, State::kArriving);
-  arriving_.push_back(record.weak_from_this());
-  return true;
-}
-
-// What went on from the host to the disk is read one more window ahead.
-void Prefetcher::stage() {
-  const auto window = lane->tier->staging_window();
-  if (!window) {
-    return;
-  }
-  std::vector<std::weak_ptr<Record>> staged;
+void Prefetcher::stage(Window window) {
+  Records records;
   size_t nbytes = 0;
-  const size_t end = std::min(uses_.size(), prefetched_ + 4 * window->count);
-  for (size_t i = prefetched_; i < end && window->admits(staged.size(), nbytes); ++i) {
-    for (const auto& record : needed_for(uses_[i])) {
-      if (record->state != State::kAway || record->is_claimed) {
-        continue;
-      }
-      staged.push_back(record);
-      if (window->admits(staged.size(), nbytes += record->nbytes)) {
-        const Claim claim(*record);
-        record->copy->stage();
-      }
+  for (const auto& [place, use] : fetches_) {
+    auto record = use.record.lock();
+    if (!window.admits(records.size() + 1, nbytes += record ? record->nbytes : 0)) {
+      break;
+    }
+    if (record) {
+      records.push_back(std::move(record));
     }
   }
-  staged_ = std::move(staged);
+  staged_.assign(records.begin(), records.end());
+  for (const auto& record : records) {
+    if (record->state() == State::kAway && !record->is_claimed()) {
+      const Claim claim(*record);
+      record->copy()->stage();
+    }
+  }
 }
 
 }  // namespace tse::offload

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backward_pass.h"
-#include "offload/engine/lane.h"
+#include "ledger.h"
 
 namespace tse::offload {
 
@@ -10,35 +10,52 @@ namespace tse::offload {
 // for another graph. What was fetched for a node that then did not read it is dropped again.
 class Prefetcher {
  public:
-  Prefetcher(std::shared_ptr<Lane> of, const BackwardOrder& order);
+  // A record that is away, and the prefetches before it that have not been read yet.
+  struct Request {
+    size_t place;
+    size_t nbytes, arriving_bytes, arriving_count;
+    double seconds_ahead;  // In the forward pass's time.
+    bool is_expected;
+  };
 
-  // The pass has reached the node at this place in its order.
-  void advance_to(size_t place);
-  void prefetch();
+  Prefetcher(std::shared_ptr<Ledger> ledger, const BackwardOrder& order);
+
+  // The node at this place will read the record, although it had not saved it when the pass began.
+  void add_use(size_t place, const std::shared_ptr<Record>& record, Ledger::Occasion occasion);
+  // The pass has reached this place. What the next `nodes` nodes read is not to leave,
+  // and SIZE_MAX means all of them.
+  void advance_to(size_t place, size_t nodes);
   void finish() {
-    advance_to(SIZE_MAX);
+    advance_to(SIZE_MAX, 0);
+  }
+  // When the forward pass saved what is being read now.
+  double forward_seconds() const {
+    return uses_.empty() ? 0 : uses_.begin()->second.occasion.forward_seconds;
   }
 
-  const std::shared_ptr<Lane> lane;
+  // The most by which records will add to what is resident now, before the pass reaches `place`.
+  // Nothing if more than `max_uses` come before that.
+  std::optional<size_t> rise_before(size_t place, size_t max_uses) const;
+
+  // Starts the next prefetches, for as long as `admits` does. What has gone on from the host to the
+  // disk is read one more window ahead.
+  void prefetch(const std::function<bool(const Request&)>& admits, std::optional<Window> staging);
 
  private:
   struct Use {
-    size_t place;
     std::weak_ptr<Record> record;
+    Ledger::Occasion occasion;
   };
+  using Uses = std::multimap<size_t, Use>;  // By place.
 
-  // The records that a use touches, each marked as needed until then.
-  std::vector<std::shared_ptr<Record>> needed_for(const Use& use);
-  bool start(Record& record, bool urgent);
-  void stage();
+  void expect(Record& record);
+  void stage(Window window);
 
-  const std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
-  std::vector<Use> uses_;
-  // Indices in `uses_`: the first that is still to come, not yet expected, and not yet prefetched.
-  size_t next_ = 0, expected_ = 0, prefetched_ = 0;
-  std::deque<Use> marked_;
+  const std::shared_ptr<Ledger> ledger_;
+  const std::shared_ptr<Need::Progress> progress_ = std::make_shared<Need::Progress>();
+  Uses uses_;     // From the current node on, with the sources of dropped records.
+  Uses fetches_;  // Those of the uses whose records were away.
   std::vector<std::weak_ptr<Record>> arriving_, staged_;
-  int64_t releases_ = 0;
 };
 
 }  // namespace tse::offload

@@ -1,20 +1,20 @@
 #include "record.h"
 
-#include <thread>
-#include <unordered_map>
+#include <c10/util/flat_hash_map.h>
 
-#include "offload/base/raw_tensors.h"
+#include <thread>
+
+#include "ledger.h"
 #include "offload/base/write_watch.h"
-#include "offload/rebuild/value.h"
-#include "offload/report/journal.h"
+#include "wrapper.h"
 
 namespace tse::offload {
 namespace {
 
 // A record holds its storage, so no other storage can appear at an address in here. There is one
 // table for the process, because a storage that two offloaders save has a single record.
-std::unordered_map<const c10::StorageImpl*, Record*>& records_by_storage() {
-  static auto* records = new std::unordered_map<const c10::StorageImpl*, Record*>;
+ska::flat_hash_map<const c10::StorageImpl*, Record*>& records_by_storage() {
+  static auto* records = new ska::flat_hash_map<const c10::StorageImpl*, Record*>;
   return *records;
 }
 
@@ -22,21 +22,20 @@ std::unordered_map<const c10::StorageImpl*, Record*>& records_by_storage() {
 // the memory of one that has died. Its next replay would then overwrite what those graphs hold.
 bool may_belong_to_a_cuda_graph(const c10::Storage& storage) {
   const size_t count = compat::weak_reference_count(storage);
-  return count > 0 && count > size_t(WriteWatch::is_watched(storage)) &&
+  return count > 0 &&
+         count > size_t(WriteWatch::is_watched(storage)) + bool(existing_shadow(storage)) &&
          PyDict_GetItemString(PyImport_GetModuleDict(), "torch._inductor.cudagraph_trees");
 }
 
 // Whether the memory is the storage's alone, so that dropping the storage frees it.
 bool can_leave(const Record& record) {
-  auto& storage = *record.storage.unsafeGetStorageImpl();
+  auto& storage = *record.storage().unsafeGetStorageImpl();
   const auto& data = compat::peek_data_ptr(storage);
   // Shared, mapped, pinned and copy-on-write host memory all come with a context of their own.
   const bool is_simple = storage.device_type() != c10::kCPU || data.get() == data.get_context();
   return storage.allocator() != nullptr && data.get() != nullptr && is_simple &&
-         storage.nbytes() == record.nbytes && !may_belong_to_a_cuda_graph(record.storage);
+         storage.nbytes() == record.nbytes && !may_belong_to_a_cuda_graph(record.storage());
 }
-
-int64_t records_made = 0;
 
 }  // namespace
 
@@ -51,116 +50,150 @@ std::shared_ptr<Record> Record::holding(const c10::Storage& storage) {
   return found == records_by_storage().end() ? nullptr : found->second->shared_from_this();
 }
 
-int64_t Record::newest_position() {
-  return records_made;
+int64_t Record::next_number() {
+  static int64_t last = 0;
+  return ++last;
 }
 
 Record::Record(std::shared_ptr<Ledger> owner, size_t size)
-    : ledger(std::move(owner)), nbytes(size), position(++records_made) {
+    : ledger(std::move(owner)), nbytes(size), number(next_number()) {
   ledger->enter(*this);
 }
 
 Record::~Record() {
   ledger->leave(*this);
-  ledger->stand_in_bytes -= is_stand_in ? nbytes : 0;
-  records_by_storage().erase(storage.unsafeGetStorageImpl());
-  if (value) {
-    value->retire();
-  }
+  records_by_storage().erase(storage_.unsafeGetStorageImpl());
+}
+
+void Record::set_state(State state) {
+  ledger->leave(*this);
+  state_ = state;
+  ledger->enter(*this);
 }
 
 void Record::hold(Arrival arrival) {
-  storage = std::move(arrival.storage);
+  storage_ = std::move(arrival.storage);
   prepare_use_ = std::move(arrival.prepare_use);
-  records_by_storage()[storage.unsafeGetStorageImpl()] = this;
+  records_by_storage()[storage_.unsafeGetStorageImpl()] = this;
   watch();
 }
 
 void Record::watch() {
-  ledger->set_state(*this, State::kShared);
+  set_state(State::kShared);
   ledger->shared_.add(shared_from_this());
+}
+
+void Record::tell_attachments(void (Attachment::*event)(Record&)) {
+  for (const auto& attachment : attachments_) {
+    if (attachment) {
+      ((*attachment).*event)(*this);
+    }
+  }
+}
+
+void Record::settle() {
+  const bool can_come_back = copy_ || rebuilder_;
+  if (can_come_back && !need.next_place()) {
+    return release();
+  }
+  const bool was_shared = state_ == State::kShared;
+  set_state(
+      !can_come_back && !can_leave(*this) ? State::kFixed
+      : need.is_expected()                ? State::kExpected
+                                          : State::kIdle);
+  if (was_shared) {
+    tell_attachments(&Attachment::on_sole_owner);
+  }
+}
+
+void Record::release() {
+  records_by_storage().erase(storage_.unsafeGetStorageImpl());
+  set_state(copy_ ? State::kAway : State::kDropped);
+  has_left_ = true;
+  prepare_use_ = nullptr;
+  const auto released = std::exchange(storage_, {});
+  tell_attachments(&Attachment::on_release);
+}
+
+std::shared_ptr<Copy> Record::leave_for(Tier& tier) {
+  if (state_ != State::kIdle || is_claimed_) {
+    return nullptr;
+  }
+  const Claim claim(*this);
+  // Other threads must not wait for this one, as they would if it stayed first among the idle.
+  set_state(State::kExpected);
+  try {
+    const ProfilerRange range("torch_storage_ext::offload");
+    copy_ = tier.store(storage_);
+  } catch (...) {
+    set_state(State::kIdle);
+    throw;
+  }
+  release();
+  return copy_;
+}
+
+void Record::leave_for(std::shared_ptr<Rebuilder> rebuilder) {
+  if (state_ == State::kIdle && !is_claimed_) {
+    rebuilder_ = std::move(rebuilder);
+    release();
+  }
+}
+
+bool Record::prefetch() {
+  const Claim claim(*this);
+  const ProfilerRange range("torch_storage_ext::prefetch");
+  if (state_ == State::kAway && copy_->prefetch()) {
+    set_state(State::kArriving);
+  }
+  return state_ != State::kAway;
+}
+
+void Record::forget() {
+  if (is_claimed_ || !copy_ || is_resident()) {
+    return;
+  }
+  const Claim claim(*this);
+  set_state(State::kAway);
+  copy_->forget();
 }
 
 c10::Storage Record::load() {
   const Claim claim(*this);
-  const bool is_copied_back = state == State::kAway || state == State::kArriving;
-  const WaitTimer::Span wait(is_copied_back ? ledger->journal->waits() : nullptr, nbytes);
-  if (state == State::kDropped) {
+  const bool is_copied_back = state_ == State::kAway || state_ == State::kArriving;
+  const auto wait = is_copied_back ? ledger->listener->time_wait(nbytes) : nullptr;
+  if (state_ == State::kDropped) {
     const ProfilerRange range("torch_storage_ext::recompute");
-    Journal::Replay replay(*ledger->journal, rebuilder->seconds());
-    Arrival rebuilt = rebuilder->rebuild();
-    hold(std::move(rebuilt));
-    replay.finish();
-    ledger->stats.add(Total::kRecomputed, nbytes);
-  } else if (!is_resident()) {
+    const auto rebuilding = ledger->listener->time_rebuild(rebuilder_->seconds());
+    hold(rebuilder_->rebuild());
+    ledger->listener->on_rebuilt(nbytes);
+  } else if (is_copied_back) {
     const ProfilerRange range("torch_storage_ext::fetch");
-    hold(copy->fetch());
-  } else if (state == State::kIdle || state == State::kExpected) {
+    hold(copy_->fetch());
+  } else if (state_ == State::kIdle || state_ == State::kExpected) {
     watch();
   }
   if (prepare_use_) {
-    prepare_use_(storage);
+    prepare_use_(storage_);
   }
-  return storage;
+  return storage_;
 }
 
 c10::Storage Record::surrender() {
   const auto loaded = load();
   const Claim claim(*this);
-  if (const auto readers = std::exchange(pin, {}).lock()) {
-    auto clone = make(ledger, clone_storage(loaded));
-    readers->record = std::move(clone);
-  }
-  if (const auto known = std::exchange(value, nullptr)) {
-    known->spoil();
-    known->retire();
-  }
-  std::exchange(rebuilder, nullptr);
-  std::exchange(copy, nullptr);
+  tell_attachments(&Attachment::on_surrender);
+  std::exchange(rebuilder_, nullptr);
+  std::exchange(copy_, nullptr);
   return loaded;
 }
 
-void Record::release() {
-  records_by_storage().erase(storage.unsafeGetStorageImpl());
-  ledger->set_state(*this, copy ? State::kAway : State::kDropped);
-  ++ledger->releases;
-  has_left = true;
-  if (ticket) {
-    ticket->note_departure(copy ? Fate::kOffloaded : Fate::kRecomputed);
-  }
-  prepare_use_ = nullptr;
-  count_as(std::nullopt);
-  const auto released = std::exchange(storage, {});
-  const auto no_longer_needed = std::exchange(stand_in, nullptr);
-}
-
-void Record::forget() {
-  if (is_claimed || !copy || is_resident()) {
-    return;
-  }
-  const Claim claim(*this);
-  ledger->set_state(*this, State::kAway);
-  copy->forget();
-}
-
-void Record::count_as(std::optional<Reason> reason) {
-  if (kept_as) {
-    ledger->stats.add_kept(*kept_as, -int64_t(nbytes));
-  }
-  if ((kept_as = reason)) {
-    ledger->stats.add_kept(*kept_as, int64_t(nbytes));
-    if (ticket) {
-      ticket->note_reason(*kept_as);
-    }
-  }
-}
-
-std::vector<std::shared_ptr<Record>> with_sources(std::vector<std::shared_ptr<Record>> records) {
+Records with_sources(Records records) {
   for (size_t i = 0; i < records.size(); ++i) {
-    if (records[i]->state != State::kDropped) {
+    if (records[i]->state() != State::kDropped) {
       continue;
     }
-    for (auto& source : records[i]->rebuilder->sources()) {
+    for (auto& source : records[i]->rebuilder()->sources()) {
       if (std::find(records.begin(), records.end(), source) == records.end()) {
         records.push_back(std::move(source));
       }
@@ -170,85 +203,14 @@ std::vector<std::shared_ptr<Record>> with_sources(std::vector<std::shared_ptr<Re
 }
 
 Claim::Claim(Record& record) : record_(record.shared_from_this()) {
-  while (record.is_claimed) {
+  while (record.is_claimed_) {
     TORCH_CHECK(
         !record.ledger->birthplace.is_inherited(),
         "this activation was being moved by the process that this one was forked from");
     const py::gil_scoped_release no_gil;
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  record.is_claimed = true;
-}
-
-Ledger::Ledger(c10::Device on, Stats totals, Reason idle_reason)
-    : device(on),
-      stats(std::move(totals)),
-      journal(std::make_shared<Journal>(device, stats)),
-      idle_reason_(idle_reason) {}
-
-void Ledger::enter(Record& record) {
-  bytes_[size_t(record.state)] += record.nbytes;
-  if (record.state == State::kIdle) {
-    idle_.emplace_hint(idle_.end(), Key(record.rank, record.position), &record);
-  }
-}
-
-void Ledger::leave(Record& record) {
-  bytes_[size_t(record.state)] -= record.nbytes;
-  if (record.state == State::kIdle) {
-    idle_.erase({record.rank, record.position});
-  }
-}
-
-void Ledger::set_state(Record& record, State state) {
-  leave(record);
-  record.state = state;
-  record.rank = Record::kUnranked;
-  enter(record);
-}
-
-void Ledger::set_rank(Record& record, int rank) {
-  leave(record);
-  record.rank = rank;
-  enter(record);
-}
-
-std::shared_ptr<Record> Ledger::idle_from(Key key) const {
-  const auto found = idle_.lower_bound(key);
-  return found == idle_.end() ? nullptr : found->second->shared_from_this();
-}
-
-std::shared_ptr<Record> Ledger::last_idle() const {
-  return idle_.empty() ? nullptr : idle_.rbegin()->second->shared_from_this();
-}
-
-void Ledger::collect(size_t extra_scans) {
-  const auto is_ready = [](const Record& record) {
-    return record.state == State::kShared && !record.is_claimed && record.is_sole_owner();
-  };
-  for (const auto& record : shared_.take(extra_scans, is_ready)) {
-    if (is_ready(*record)) {
-      settle(*record);
-    } else if (record->state == State::kShared) {  // Another thread has read it meanwhile.
-      shared_.add(record);
-    }
-  }
-}
-
-void Ledger::settle(Record& record) {
-  if (record.value) {
-    record.value->seal();
-  }
-  if (!record.can_come_back() && !can_leave(record)) {
-    set_state(record, State::kFixed);
-  } else if (record.can_come_back() && !record.is_needed()) {
-    return record.release();
-  } else {
-    set_state(record, record.is_expected() ? State::kExpected : State::kIdle);
-  }
-  if (record.kept_as) {
-    record.count_as(record.state == State::kFixed ? Reason::kNotOwned : idle_reason_);
-  }
+  record.is_claimed_ = true;
 }
 
 }  // namespace tse::offload

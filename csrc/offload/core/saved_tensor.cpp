@@ -12,29 +12,30 @@ int64_t version_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-SavedTensor::SavedTensor(const at::Tensor& tensor, bool result, Records its_records)
-    : records(std::move(its_records)),
-      is_result(result),
-      node(compat::newest_node()),
+SavedTensor::SavedTensor(const at::Tensor& tensor, bool result, Listings listings)
+    : is_result(result),
       device(tensor.device()),
-      version_(version_of(tensor)) {
-  if (records.empty()) {
+      version_(version_of(tensor)),
+      listings_(std::move(listings)) {
+  if (listings_.empty()) {
     kept_ = is_result ? tensor.tensor_data() : tensor;
   } else if (is_result && is_plain_dense(tensor)) {
-    held_ = HeldTensor::data_of(tensor, records[0]);
+    held_ = HeldTensor::data_of(tensor, listings_[0].record());
   } else {
     held_ = HeldTensor::of(is_result ? tensor.tensor_data() : tensor);
   }
-  for (const auto& record : records) {
-    auto& saves = record->ledger->saves;
-    listings_.push_back(saves.emplace_hint(saves.end(), node, record.get()));
-  }
 }
 
-SavedTensor::~SavedTensor() {
-  for (size_t i = 0; i < records.size(); ++i) {
-    records[i]->ledger->saves.erase(listings_[i]);
+Records SavedTensor::records() const {
+  Records records;
+  for (const auto& listing : listings_) {
+    records.push_back(listing.record());
   }
+  return records;
+}
+
+bool SavedTensor::was_modified() const {
+  return version_of(held_ ? held_->peek() : kept_) != version_;
 }
 
 at::Tensor SavedTensor::unpack(bool reader_is_trusted) const {

@@ -9,25 +9,25 @@ namespace tse::offload {
 // makes the check.
 class SavedTensor {
  public:
-  // `records` are those of its storage, or of a wrapper's storages. With none, the tensor stays
-  // where it is. Of an op's own result, only the data is held: see Note [Hollow tensors].
-  SavedTensor(const at::Tensor& tensor, bool is_result, Records records);
+  // The listings are of its storage's record, or of a wrapper's records. With none, the tensor
+  // stays where it is. Of an op's own result, only the data is held: see Note [Hollow tensors].
+  using Listings = c10::SmallVector<Ledger::Listing, 1>;
+  SavedTensor(const at::Tensor& tensor, bool is_result, Listings listings);
   SavedTensor(const SavedTensor&) = delete;
-  ~SavedTensor();
 
+  Records records() const;
+  bool was_modified() const;
   // See Note [Handing a storage back] for who may be trusted.
   at::Tensor unpack(bool reader_is_trusted) const;
 
-  const Records records;
   const bool is_result;
-  const compat::NodeKey node;
   const c10::Device device;
 
  private:
   at::Tensor kept_;  // Either this is set, or `held_` is.
   std::shared_ptr<HeldTensor> held_;
   const int64_t version_;
-  c10::SmallVector<Ledger::Saves::iterator, 1> listings_;
+  const Listings listings_;
 };
 
 }  // namespace tse::offload

@@ -9,6 +9,7 @@
 #include "offload/core/backward_pass.h"
 #include "offload/core/originals.h"
 #include "offload/memory/arena.h"
+#include "offload_lane.h"
 
 namespace tse::offload {
 namespace {
@@ -74,6 +75,12 @@ bool reader_is_trusted() {
          compat::autograd_is_the_caller();
 }
 
+// A weight's size does not grow with the batch, but it tells one layer from another.
+plan::Site site_at(const at::Tensor& tensor, Phase phase) {
+  const size_t nbytes = is_plain_dense(tensor) ? tensor.nbytes() : 0;
+  return is_parameter(tensor) ? plan::Site{phase, nbytes} : plan::Site{phase, 0, nbytes};
+}
+
 Window window_from(const py::object& pair) {
   const auto [nbytes, count] = pair.cast<std::pair<size_t, size_t>>();
   return {nbytes, count};
@@ -99,7 +106,8 @@ Engine::Engine(py::object setup)
     : setup_(std::move(setup)),
       stats_(setup_.attr(interned("stats"))),
       min_bytes_(setup_.attr(interned("min_bytes")).cast<size_t>()),
-      is_budget_(!setup_.attr(interned("make_planner")).is_none()) {
+      is_budget_(!setup_.attr(interned("make_limit")).is_none()),
+      is_cpu_only_(setup_.attr(interned("is_cpu_only")).cast<bool>()) {
   wrap_readers_of_saved_tensors();
 }
 
@@ -139,7 +147,7 @@ void Engine::after_exit(size_t saves_in_block) {
   }
   rethrow_observer_error();
   for (const auto& lane : live_lanes()) {
-    lane->decide(Phase::kBetween, nullptr, saves_in_block);
+    lane->decide({Phase::kBetween}, {}, saves_in_block);
   }
 }
 
@@ -165,17 +173,19 @@ void Engine::synchronize() {
 std::unique_ptr<Packed> Engine::pack(py::handle object) {
   rethrow_observer_error();
   const at::Tensor tensor = THPVariable_Unpack(object.ptr());
+  const bool is_forward = compat::backward_pass_id() < 0 || !is_inside_custom_backward();
+  const plan::Site site = site_at(tensor, is_forward ? Phase::kForward : Phase::kBackward);
   Sorted sorted;
   sort(object, tensor, sorted);
   std::unique_ptr<Packed> packed(new Packed{
-      {tensor, compat::is_saved_by_its_maker(tensor), std::move(sorted.records)},
+      {tensor, compat::is_saved_by_its_maker(tensor), std::move(sorted.listings)},
       std::move(sorted.tickets),
+      site,
       shared_from_this(),
       innermost_block(this).arena_lease});
   ++saves_;
   if (const auto lane = existing_lane(tensor.device())) {
-    const bool is_forward = compat::backward_pass_id() < 0 || !is_inside_custom_backward();
-    lane->decide(is_forward ? Phase::kForward : Phase::kBackward);
+    lane->decide(site);
   }
   return packed;
 }
@@ -202,7 +212,7 @@ void Engine::sort(py::handle object, const at::Tensor& tensor, Sorted& sorted) {
   stats_.add_kept(reason, nbytes);
   if (const auto lane = reason == Reason::kParameter ? nullptr : lane_for(tensor.device())) {
     lane->note_save(nullptr, nbytes);
-    sorted.tickets.push_back(lane->ledger->journal->note_save(tensor, nbytes, nullptr, reason));
+    sorted.tickets.push_back(lane->journal->note_save(tensor, nbytes, nullptr, reason));
   }
 }
 
@@ -214,7 +224,7 @@ void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, S
   }
   const auto lane = lane_for(storage.device());
   auto record = stays ? nullptr : Record::holding(storage);
-  if (record && record->has_left) {
+  if (record && record->has_left()) {
     stays = Reason::kInUse;  // Backward is saving what it has just restored.
   } else if (!stays && !record && !lane) {
     stays = storage.device().is_cpu() ? Reason::kNoTier : Reason::kUnsupported;
@@ -222,43 +232,54 @@ void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, S
     record = Record::make(lane->ledger, storage);
   }
   if (!stays) {
-    if (!record->kept_as) {
-      record->count_as(Reason::kInUse);
-    }
+    static_cast<Journal&>(*record->ledger->listener).count_save(*record);
   }
   if (lane) {
     lane->note_save(stays ? nullptr : record.get(), stop - start);
     record = record ? record : Record::holding(storage);
-    sorted.tickets.push_back(lane->ledger->journal->note_save(
+    sorted.tickets.push_back(lane->journal->note_save(
         tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse)));
   }
   if (stays) {
     stats_.add_kept(*stays, int64_t(tensor.nbytes()));
   } else {
-    sorted.records.push_back(std::move(record));
+    sorted.listings.emplace_back(
+        std::move(record),
+        compat::newest_node(),
+        Ledger::Occasion{lane ? lane->forward_seconds() : 0});
   }
 }
 
 at::Tensor Engine::unpack(const Packed& packed) {
   rethrow_observer_error();
-  const auto prefetcher = packed.engine ? packed.engine->advance_pass(packed.saved) : nullptr;
+  const auto pass = packed.engine ? packed.engine->current_pass() : nullptr;
+  const auto node = torch::autograd::get_current_node();
   const bool is_trusted = reader_is_trusted();
-  if (prefetcher) {
-    prefetcher->lane->decide(
-        Phase::kBackward, packed.saved.records.empty() ? nullptr : packed.saved.records[0]);
-    prefetcher->lane->ledger->journal->note_read(
+  std::shared_ptr<Lane> lane;
+  std::shared_ptr<Prefetcher> prefetcher;
+  for (size_t i = 0; pass && i < pass->prefetchers.size(); ++i) {
+    if (pass->prefetchers[i].first->ledger->device == packed.saved.device) {
+      std::tie(lane, prefetcher) = pass->prefetchers[i];
+    }
+  }
+  if (lane) {
+    const auto place = node ? pass->order.find(compat::key_of(*node)) : pass->order.end();
+    lane->advance(*prefetcher, place == pass->order.end() ? 0 : place->second);
+    plan::Site site = packed.site;
+    site.phase = Phase::kBackward;
+    site.name += uint64_t(compat::lasting_name(node.get()));
+    lane->decide(site, packed.saved.records());
+    lane->journal->note_read(
         packed.tickets.empty() ? nullptr : packed.tickets[0].get(), is_trusted);
   }
   at::Tensor tensor = packed.saved.unpack(is_trusted);
-  if (prefetcher) {
-    prefetcher->lane->note_loaded();
-    prefetcher->prefetch();
-    prefetcher->lane->note_loaded();
+  if (lane) {
+    lane->prefetch(*prefetcher);
   }
   return hand_back(std::move(tensor), !packed.saved.is_result);
 }
 
-std::shared_ptr<Prefetcher> Engine::advance_pass(const SavedTensor& saved) {
+std::shared_ptr<Engine::Pass> Engine::current_pass() {
   const int id = compat::backward_pass_id();
   if (id < 0) {
     return nullptr;
@@ -267,7 +288,7 @@ std::shared_ptr<Prefetcher> Engine::advance_pass(const SavedTensor& saved) {
     close_failed_passes();
     auto pass = std::make_shared<Pass>(Pass{backward_order(), {}});
     for (const auto& lane : live_lanes()) {
-      pass->prefetchers.push_back(std::make_shared<Prefetcher>(lane, pass->order));
+      pass->prefetchers.emplace_back(lane, std::make_shared<Prefetcher>(lane->ledger, pass->order));
     }
     passes_.emplace(id, std::move(pass));
     at_end_of_pass([engine = weak_from_this(), id](bool succeeded) {
@@ -276,15 +297,7 @@ std::shared_ptr<Prefetcher> Engine::advance_pass(const SavedTensor& saved) {
       }
     });
   }
-  const auto pass = passes_.at(id);
-  for (const auto& prefetcher : pass->prefetchers) {
-    if (prefetcher->lane->ledger->device == saved.device) {
-      const auto found = pass->order.find(saved.node);
-      prefetcher->advance_to(found == pass->order.end() ? 0 : found->second);
-      return prefetcher;
-    }
-  }
-  return nullptr;
+  return passes_.at(id);
 }
 
 void Engine::end_pass(int id, bool succeeded) {
@@ -292,7 +305,7 @@ void Engine::end_pass(int id, bool succeeded) {
   if (!entry) {
     return;
   }
-  for (const auto& prefetcher : entry.mapped()->prefetchers) {
+  for (const auto& [lane, prefetcher] : entry.mapped()->prefetchers) {
     prefetcher->finish();
   }
   // A pass inside another, as reentrant checkpointing runs, does not end the step.
@@ -304,8 +317,10 @@ void Engine::end_pass(int id, bool succeeded) {
 }
 
 void Engine::on_op(OpCall& call) {
-  if (const auto lane = existing_lane(call.device)) {
-    Journal& journal = *lane->ledger->journal;
+  // The first ops come before any save, and what is rebuilt from their results needs their recipes.
+  const bool starts_lane = call.device.is_cpu() == is_cpu_only_ && call.makes_history();
+  if (const auto lane = starts_lane ? lane_for(call.device) : existing_lane(call.device)) {
+    Journal& journal = *lane->journal;
     journal.note_op(call.name);
     const auto forgets_the_name = c10::make_scope_exit([&] { journal.note_op(nullptr); });
     lane->note_op(call);
@@ -344,23 +359,23 @@ std::shared_ptr<Lane> Engine::lane_for(c10::Device device) {
   if (lanes().count(key) == 0) {
     std::shared_ptr<Lane> lane;
     if (setup_.attr(interned("serves"))(device).cast<bool>()) {
-      auto ledger =
-          std::make_shared<Ledger>(device, stats_, is_budget_ ? Reason::kFits : Reason::kNewest);
-      Gauge gauge(
-          device, setup_.attr(interned("allocator_reader"))(device), /*essential=*/is_budget_);
+      const auto journal =
+          std::make_shared<Journal>(device, stats_, is_budget_ ? Reason::kFits : Reason::kNewest);
+      Lane::Parts parts{
+          journal,
+          std::make_shared<Ledger>(device, journal),
+          make_tier(device, journal),
+          Gauge(
+              device, setup_.attr(interned("allocator_reader"))(device), /*essential=*/is_budget_)};
       if (is_budget_) {
         lane = std::make_shared<BudgetLane>(
-            std::move(ledger),
-            make_tier(device),
-            std::move(gauge),
-            setup_.attr(interned("make_planner"))(device),
+            std::move(parts),
+            setup_.attr(interned("make_limit"))(device),
+            setup_.attr(interned("recompute")).cast<bool>(),
             min_bytes_);
       } else {
         lane = std::make_shared<OffloadLane>(
-            std::move(ledger),
-            make_tier(device),
-            std::move(gauge),
-            setup_.attr(interned("keep_bytes")).cast<size_t>());
+            std::move(parts), setup_.attr(interned("keep_bytes")).cast<size_t>());
       }
     }
     lanes_.emplace(key, std::move(lane));
@@ -368,13 +383,13 @@ std::shared_ptr<Lane> Engine::lane_for(c10::Device device) {
   return existing_lane(device);
 }
 
-std::shared_ptr<Tier> Engine::make_tier(c10::Device device) {
+std::shared_ptr<Tier> Engine::make_tier(c10::Device device, std::shared_ptr<Listener> listener) {
   if (!setup_.attr(interned("offload")).cast<bool>()) {
     return nullptr;
   }
   const Window disk_window = window_from(setup_.attr(interned("disk_window")));
   if (device.is_cpu()) {
-    return make_disk_tier(setup_.attr(interned("cpu_disk"))(), disk_window, stats_);
+    return make_disk_tier(setup_.attr(interned("cpu_disk"))(), disk_window, listener);
   }
   if (!host_) {
     auto host = std::make_shared<HostMemory>();
@@ -389,7 +404,7 @@ std::shared_ptr<Tier> Engine::make_tier(c10::Device device) {
       setup_.attr(interned("pin_memory")).cast<bool>(),
       setup_.attr(interned("use_streams")).cast<bool>(),
       host_,
-      stats_);
+      listener);
 }
 
 bool Engine::has_accelerator_lane() const {

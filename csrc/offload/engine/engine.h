@@ -1,7 +1,7 @@
 // The saved-tensor hooks behind `ActivationOffloader` and `MemoryBudget`.
 #pragma once
 
-#include "offload/core/prefetcher.h"
+#include "lane.h"
 #include "offload/core/saved_tensor.h"
 #include "offload/rebuild/observer.h"
 #include "offload/tiers/host_tier.h"
@@ -17,6 +17,7 @@ struct Packed {
 
   SavedTensor saved;
   c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
+  plan::Site site;
   std::shared_ptr<Engine> engine;  // Null for a tensor that was kept with no engine's knowledge.
   std::shared_ptr<void> arena_lease;
 };
@@ -57,33 +58,33 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   using Lanes = std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::shared_ptr<Lane>>;
   struct Pass {
     BackwardOrder order;
-    std::vector<std::shared_ptr<Prefetcher>> prefetchers;
+    std::vector<std::pair<std::shared_ptr<Lane>, std::shared_ptr<Prefetcher>>> prefetchers;
   };
 
   void on_op(OpCall& call) override;
 
   // What a save comes to: one entry for a storage, and several for a wrapper.
   struct Sorted {
-    Records records;
+    SavedTensor::Listings listings;
     c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
   };
   void sort(py::handle object, const at::Tensor& tensor, Sorted& sorted);
   void sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorted& sorted);
 
-  // Null outside a backward pass, and for a device that has no lane.
-  std::shared_ptr<Prefetcher> advance_pass(const SavedTensor& saved);
+  // Null outside a backward pass.
+  std::shared_ptr<Pass> current_pass();
   void end_pass(int id, bool succeeded);
 
   const Lanes& lanes();
   std::shared_ptr<Lane> existing_lane(c10::Device device);
   std::shared_ptr<Lane> lane_for(c10::Device device);
-  std::shared_ptr<Tier> make_tier(c10::Device device);
+  std::shared_ptr<Tier> make_tier(c10::Device device, std::shared_ptr<Listener> listener);
   bool has_accelerator_lane() const;
 
   const py::object setup_;
   const Stats stats_;
   const size_t min_bytes_;
-  const bool is_budget_;
+  const bool is_budget_, is_cpu_only_;
   Birthplace birthplace_;
   Lanes lanes_;
   std::shared_ptr<HostMemory> host_;

@@ -1,65 +1,81 @@
 #include "lane.h"
 
-#include "offload/core/saved_tensor.h"
+#include "offload/core/held_tensor.h"
 
 namespace tse::offload {
 
+Lane::Lane(Parts parts)
+    : journal(std::move(parts.journal)),
+      ledger(std::move(parts.ledger)),
+      tier(std::move(parts.tier)),
+      gauge_(std::move(parts.gauge)),
+      outbox_(journal) {}
+
 void Lane::begin_block() {
-  if (ledger->resident_bytes() + ledger->absent_bytes() == 0) {
+  if (ledger->is_empty()) {
     step_is_open_ = false;  // The last forward pass was dropped with no backward.
   }
   if (tier) {
     tier->begin_block();
   }
   ledger->collect();
-  on_block();
 }
 
 void Lane::open_step() {
-  if (!std::exchange(step_is_open_, true)) {
-    meter_.begin_step();
-    outbox_.timer = tier && tier->has_copy_stream()
-                        ? std::make_shared<WaitTimer>(ledger->device, tier->seconds_per_byte())
-                        : nullptr;
-    ledger->journal->begin_step(meter_.usage.base_bytes, outbox_.timer);
-    on_step_begun();
+  if (step_is_open_) {
+    return;
   }
+  gauge_.restart();
+  const auto limit_bytes = on_step_begun();
+  auto waits = tier && tier->has_copy_stream()
+                   ? std::make_shared<WaitTimer>(ledger->device, tier->seconds_per_byte())
+                   : nullptr;
+  journal->begin_step(gauge_.used_bytes(), limit_bytes, std::move(waits));
+  step_is_open_ = true;
 }
 
-void Lane::note_save(Record* record, size_t nbytes) {
+void Lane::note_save(Record* record, size_t /*nbytes*/) {
   if (compat::backward_pass_id() < 0) {
     open_step();
-    meter_.usage.saved_bytes += nbytes;
   }
   if (tier && record != nullptr) {
     tier->note_save();
   }
 }
 
-void Lane::decide(Phase phase, const std::shared_ptr<Record>& wanted, size_t scans) {
+void Lane::decide(const plan::Site& site, const Records& wanted, size_t scans) {
   HeldTensor::collect(scans);
   ledger->collect(scans);
-  outbox_.forget_empty();
-  meter_.arrive(phase, freed_bytes());
-  ledger->journal->arrive(meter_, phase, holdings());
-  balance(phase, wanted);
-  note_loaded();
+  freed_bytes_at_reading_ = INT64_MIN;
+  const auto reading = take_reading();
+  journal->arrive(site.phase, reading);
+  on_arrival(site, reading.peak);
+  balance(site.phase, wanted);
+  depart();
 }
 
-void Lane::note_loaded() {
-  outbox_.forget_empty();
-  meter_.depart(freed_bytes());
-  ledger->journal->depart(holdings());
+void Lane::prefetch(Prefetcher& prefetcher) {
+  if (tier) {
+    prefetcher.prefetch(
+        [&](const auto& request) { return admits(prefetcher, request); }, tier->staging_window());
+  }
+  depart();  // What has been loaded and prefetched is no jump.
+}
+
+void Lane::depart() {
+  const auto reading = take_reading();
+  journal->depart(reading);
+  on_departure(reading.level);
 }
 
 void Lane::end_pass() {
-  meter_.end_pass();
-  ledger->journal->end_step(meter_);
-  outbox_.timer = nullptr;
+  gauge_.read();
+  const auto reading = take_reading();
+  step_is_open_ = false;
+  journal->end_step(reading);
   HeldTensor::collect();
   ledger->collect();
-  step_is_open_ = false;
-  on_step_ended();
+  on_step_ended(reading.peak);
 }
 
 void Lane::synchronize() {
@@ -67,34 +83,19 @@ void Lane::synchronize() {
   outbox_.drain();
   HeldTensor::collect(SIZE_MAX);
   ledger->collect(SIZE_MAX);
-  if (step_is_open_ || ledger->bytes(State::kIdle) > 0) {
-    balance(Phase::kForward, nullptr);
-  }
+  gauge_.read();
+  balance(Phase::kForward, {});
   outbox_.drain();
   if (tier) {
     tier->drain();
   }
-  note_loaded();
+  depart();
 }
 
 void Lane::send_away(Record& record, double due_seconds) {
-  if (record.state != State::kIdle || record.is_claimed) {
-    return;
+  if (const auto copy = record.leave_for(*tier)) {
+    outbox_.add(copy, record.nbytes, due_seconds, record.weak_from_this());
   }
-  const Claim claim(record);
-  // Other threads must not wait for this one, as they would if it stayed first among the idle.
-  ledger->set_state(record, State::kExpected);
-  try {
-    if (!record.can_come_back()) {
-      const ProfilerRange range("torch_storage_ext::offload");
-      record.copy = tier->store(record.storage);
-      outbox_.add(record.copy, record.nbytes, due_seconds, record.weak_from_this());
-    }
-  } catch (...) {
-    ledger->set_state(record, State::kIdle);
-    throw;
-  }
-  record.release();
 }
 
 size_t Lane::leaving_bytes() const {
@@ -105,36 +106,31 @@ size_t Lane::leaving_bytes() const {
   size_t nbytes = 0;
   for (const auto& entry : outbox_.entries()) {
     const auto record = entry.record.lock();
-    nbytes += record && record->state == State::kAway ? entry.nbytes : 0;
+    nbytes += record && record->state() == State::kAway ? entry.nbytes : 0;
   }
   return nbytes;
 }
 
-int64_t Lane::freed_bytes() const {
-  return int64_t(ledger->absent_bytes()) - int64_t(leaving_bytes()) -
-         int64_t(ledger->stand_in_bytes);
-}
-
-Journal::Holdings Lane::holdings() const {
-  return {ledger->resident_bytes(), ledger->bytes(State::kShared), leaving_bytes(), freed_bytes()};
-}
-
-void OffloadLane::on_block() {
-  balance(Phase::kForward, nullptr);  // What the last block left should not add to this one's peak.
-}
-
-void OffloadLane::balance(Phase phase, const std::shared_ptr<Record>& /*wanted*/) {
-  // A backward pass has its prefetches in flight already.
-  const Window window = phase == Phase::kBackward ? Window{tier->window.nbytes, 1} : tier->window;
-  // What does not fit the window at the end of a block is the first that backward will need.
-  const bool wait = phase != Phase::kBetween;
-  while (ledger->bytes(State::kIdle) > keep_bytes_) {
-    const auto oldest = ledger->idle_from();
-    if (oldest->is_claimed || !outbox_.make_room(window, oldest->nbytes, wait)) {
-      return;
-    }
-    send_away(*oldest);
+plan::Level Lane::level() {
+  outbox_.forget_empty();
+  const size_t leaving = leaving_bytes();
+  const int64_t freed = ledger->freed_bytes() - int64_t(leaving);
+  if (std::exchange(freed_bytes_at_reading_, freed) != freed) {
+    gauge_.read();
   }
+  plan::Level now{
+      gauge_.used_bytes(), gauge_.stranded_bytes(), ledger->resident_bytes(), leaving, freed};
+  if (const auto* oldest = outbox_.oldest()) {
+    now.oldest_copy = {oldest->nbytes, oldest->due_seconds};
+  }
+  return now;
+}
+
+Journal::Reading Lane::take_reading() {
+  const plan::Level now = level();
+  const size_t evictable = now.resident_bytes + now.leaving_bytes - ledger->bytes(State::kShared) -
+                           ledger->bytes(State::kFixed);
+  return {now, gauge_.take_peak(), gauge_.tensor_bytes(), ledger->bytes(State::kShared), evictable};
 }
 
 }  // namespace tse::offload

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "offload/base/streams.h"
-#include "offload/core/saved_tensor.h"
 
 namespace tse::offload {
 
@@ -51,6 +50,7 @@ void Costs::start() {
   } else if (is_timing_ && can_time_) {
     try {
       record(began_);
+      began_on_ = current_stream(device_);
     } catch (const c10::Error&) {  // The device has no events.
       can_time_ = false;
       began_ = nullptr;
@@ -59,15 +59,13 @@ void Costs::start() {
 }
 
 double Costs::stop(const OpCall& call) {
-  constexpr int kSamplesOfEachKind = 3;
   const Work work = work_of(call);
-  const size_t name = call.op ? size_t(call.op) : std::hash<std::string_view>()(call.name);
-  const size_t key = c10::get_hash(name, std::ilogb(work.bytes), std::ilogb(work.flops + 1));
+  const size_t key = c10::get_hash(call.kind(), std::ilogb(work.bytes), std::ilogb(work.flops + 1));
   if (device_.is_cpu() && began_seconds_ > 0) {
     learn(key, work, now_seconds() - began_seconds_);
   }
   Kind& kind = kinds_[key];
-  if (began_ && kind.samples < kSamplesOfEachKind) {
+  if (began_ && current_stream(device_) == began_on_ && kind.samples < plan::kTimingsOfEachKind) {
     ++kind.samples;
     samples_.push_back({key, work, std::move(began_), nullptr});
     record(samples_.back().ended);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "observer.h"
+#include "offload/plan/constants.h"
 
 namespace tse::offload {
 
@@ -48,10 +49,12 @@ class Costs {
   const c10::Device device_;
   std::unordered_map<size_t, Kind> kinds_;
   // For kinds that have not been timed. Until some have, only the ratio of the two means anything.
-  double seconds_per_byte_ = 1e-12, seconds_per_flop_ = 1e-14;
+  double seconds_per_byte_ = plan::kUntimedSecondsPerByte,
+         seconds_per_flop_ = plan::kUntimedSecondsPerFlop;
   double largest_bytes_ = 0, largest_flops_ = 0;
   double began_seconds_ = 0;
   std::unique_ptr<c10::Event> began_;
+  std::optional<c10::Stream> began_on_;
   std::deque<Sample> samples_;
   bool is_timing_ = true, wants_timing_ = true, can_time_ = true;
 };

@@ -1,6 +1,6 @@
 #include "observer.h"
 
-#include "offload/core/saved_tensor.h"
+#include "offload/base/raw_tensors.h"
 #include "python/finalizer.h"
 
 namespace tse::offload {

@@ -39,6 +39,16 @@ struct OpCall {
   bool has_foreign_hooks = false;  // What it saved went to saved-tensor hooks of the user's.
   // For an op that works in place, what its first argument held before, if that was known.
   std::shared_ptr<Value> overwritten;
+
+  bool makes_history() const {
+    return std::any_of(inputs.begin(), inputs.end(), [](const c10::IValue& input) {
+      return input.isTensor() && input.toTensor().requires_grad();
+    });
+  }
+  // The same for all calls of one op, or of one opaque name.
+  size_t kind() const {
+    return op ? size_t(op) : std::hash<std::string_view>()(name);
+  }
 };
 
 class OpListener {

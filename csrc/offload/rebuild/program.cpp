@@ -6,11 +6,10 @@
 #include "observer.h"
 #include "offload/base/raw_tensors.h"
 #include "offload/base/streams.h"
+#include "offload/plan/constants.h"
 
 namespace tse::offload {
 namespace {
-
-constexpr size_t kMaxSteps = 24;
 
 const Draft::Binding* find_binding(
     const std::vector<Draft::Binding>& bindings, const Value* value) {
@@ -21,14 +20,14 @@ const Draft::Binding* find_binding(
 }
 
 bool can_be_source(const Record& source, const Record& dropped, const Operand& operand) {
-  return source.ledger == dropped.ledger && source.state != State::kFixed &&
-         source.value == operand.value && operand.value->is_intact();
+  return source.ledger == dropped.ledger && source.state() != State::kFixed &&
+         source.attached<Lineage>()->value() == operand.value && operand.value->is_intact();
 }
 
-// Adds the steps that give `value`. The recursion is bounded by kMaxSteps.
+// Adds the steps that give `value`. The recursion is bounded by plan::kMaxReplayedOps.
 bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t depth) {
   const auto recipe = value.recipe;
-  if (!recipe || draft.steps.size() + depth >= kMaxSteps) {
+  if (!recipe || draft.steps.size() + depth >= plan::kMaxReplayedOps) {
     return false;
   }
   size_t step = std::find(draft.steps.begin(), draft.steps.end(), recipe) - draft.steps.begin();
@@ -50,7 +49,7 @@ bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t d
       } else if (!bound && is_held) {
         draft.bindings.push_back({operand.value.get(), true, draft.sources.size(), 0});
         draft.sources.push_back(source);
-        draft.must_wait |= !operand.value->is_sealed || source->is_claimed;
+        draft.must_wait |= !operand.value->is_sealed || source->is_claimed();
       } else if (!bound && !add_steps(draft, dropped, *operand.value, depth + 1)) {
         return false;
       }
@@ -58,7 +57,6 @@ bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t d
     step = draft.steps.size();
     draft.steps.push_back(recipe);
     draft.seconds += recipe->seconds;
-    draft.is_heavy |= recipe->op->arithmetic != OpInfo::Arithmetic::kNone;
   }
   draft.bindings.push_back({&value, false, step, value.output});
   return true;
@@ -73,9 +71,7 @@ class Program final : public Rebuilder {
         seconds_(draft.seconds),
         nbytes_(record.nbytes) {
     for (const auto& source : draft.sources) {
-      auto pin = source->pin.lock();
-      pins_.push_back(pin ? pin : std::make_shared<SourcePin>(SourcePin{source}));
-      source->pin = pins_.back();
+      pins_.push_back(Lineage::pin(source));
     }
     for (size_t step = 0; step < steps_.size(); ++step) {
       for (const Operand& operand : steps_[step]->operands) {
@@ -129,8 +125,8 @@ class Program final : public Rebuilder {
             }};
   }
 
-  std::vector<std::shared_ptr<Record>> sources() const override {
-    std::vector<std::shared_ptr<Record>> records;
+  Records sources() const override {
+    Records records;
     for (const auto& pin : pins_) {
       records.push_back(pin->record);
     }
@@ -242,11 +238,10 @@ class Program final : public Rebuilder {
   const size_t nbytes_;
 };
 
-}  // namespace
-
 std::optional<Draft> draft_program(const Record& record) {
   Draft draft;
-  const auto& value = record.value;
+  const auto* lineage = record.attached<Lineage>();
+  const auto value = lineage ? lineage->value() : nullptr;
   if (!value || !value->is_sealed || !value->is_intact() || !add_steps(draft, record, *value, 0)) {
     return std::nullopt;
   }
@@ -257,7 +252,7 @@ std::optional<Draft> draft_program(const Record& record) {
   }
   draft.chain = {record.nbytes, 1};
   for (const auto& source : with_sources(draft.sources)) {
-    if (source->state == State::kDropped) {
+    if (source->state() == State::kDropped) {
       draft.chain.nbytes += source->nbytes;
       ++draft.chain.length;
     }
@@ -265,19 +260,57 @@ std::optional<Draft> draft_program(const Record& record) {
   return draft;
 }
 
-void drop(Record& record, Draft draft) {
-  const Claim claim(record);
-  for (const auto& source : with_sources(draft.sources)) {
-    if (source->state != State::kDropped) {
-      auto& most = source->dependents;
-      most.nbytes = std::max(most.nbytes, draft.chain.nbytes + record.dependents.nbytes);
-      most.length = std::max(most.length, draft.chain.length + record.dependents.length);
+// Adds what bringing the sources back would cost, where the running pass would not do so anyway.
+void add_unneeded_sources(plan::Quote& quote, Records sources) {
+  for (const auto& source : with_sources(std::move(sources))) {
+    if (source->need.next_place()) {
+      continue;
+    }
+    *quote.rebuild_seconds +=
+        source->state() == State::kDropped ? source->rebuilder()->seconds() : 0;
+    quote.refetched_bytes += source->state() == State::kAway ? source->nbytes : 0;
+  }
+}
+
+}  // namespace
+
+std::optional<plan::Quote> Replay::quote() {
+  plan::Quote quote;
+  quote.nbytes = record->nbytes;
+  quote.must_wait = record->is_claimed();
+  if (record->copy()) {
+    quote.kind = plan::Quote::Kind::kReturned;
+    quote.rebuild_seconds = 0;
+    quote.refetched_bytes = record->nbytes;
+  } else if (record->rebuilder()) {
+    quote.kind = plan::Quote::Kind::kReturned;
+    quote.rebuild_seconds = record->rebuilder()->seconds();
+    add_unneeded_sources(quote, record->rebuilder()->sources());
+  } else if ((draft_ = draft_program(*record))) {
+    quote.rebuild_seconds = draft_->seconds;
+    quote.chain = draft_->chain;
+    quote.dependents = record->attached<Lineage>()->dependents();
+    quote.must_wait |= draft_->must_wait;
+  }
+  return quote;
+}
+
+void Replay::drop() {
+  if (record->state() == State::kArriving) {
+    return record->forget();
+  }
+  if (!draft_) {
+    return record->release();
+  }
+  const plan::Chain& own = record->attached<Lineage>()->dependents();
+  const plan::Chain chain{draft_->chain.nbytes + own.nbytes, draft_->chain.length + own.length};
+  for (const auto& source : with_sources(draft_->sources)) {
+    if (source->state() != State::kDropped) {
+      source->attach<Lineage>().note_dependents(chain);
     }
   }
-  auto program = std::make_shared<Program>(record, std::move(draft));
-  if (program->is_complete) {
-    record.rebuilder = std::move(program);
-    record.release();
+  if (auto program = std::make_shared<Program>(*record, std::move(*draft_)); program->is_complete) {
+    record->leave_for(std::move(program));
   }
 }
 

@@ -1,7 +1,8 @@
-// The recipes that lead from other records to one record.
+// Op replay: the recipes that lead from other records to one record.
 #pragma once
 
-#include "value.h"
+#include "lineage.h"
+#include "unit.h"
 
 namespace tse::offload {
 
@@ -16,18 +17,26 @@ struct Draft {
   };
 
   std::vector<std::shared_ptr<const Recipe>> steps;  // The last gives the record.
-  std::vector<std::shared_ptr<Record>> sources;
+  Records sources;
   std::vector<Binding> bindings;
   double seconds = 0;      // Sources that are dropped too are rebuilt anyway, and do not count.
-  bool is_heavy = false;   // It has a matrix product, a convolution or attention.
   bool must_wait = false;  // Somebody else still holds a source.
-  Chain chain;             // The record, and the dropped records that it would need.
+  plan::Chain chain;       // The record, and the dropped records that it would need.
 };
 
-// Nothing if the record cannot be rebuilt safely. See Note [What makes a replay safe].
-std::optional<Draft> draft_program(const Record& record);
+// One idle or arriving record, as a unit. It has a price if it can be rebuilt safely, or has left
+// before. See Note [What makes a replay safe].
+class Replay final : public Unit {
+ public:
+  explicit Replay(std::shared_ptr<Record> of) : record(std::move(of)) {}
 
-// Gives an idle record its rebuilder, and drops its storage. The draft must not have to wait.
-void drop(Record& record, Draft draft);
+  std::optional<plan::Quote> quote() override;
+  void drop() override;
+
+  const std::shared_ptr<Record> record;
+
+ private:
+  std::optional<Draft> draft_;
+};
 
 }  // namespace tse::offload

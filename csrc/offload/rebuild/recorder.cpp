@@ -1,17 +1,12 @@
 #include "recorder.h"
 
+#include "lineage.h"
 #include "offload/base/streams.h"
-#include "offload/core/saved_tensor.h"
+#include "offload/plan/constants.h"
 #include "storage.h"
 
 namespace tse::offload {
 namespace {
-
-// Bounds the work of a replay, and the recursion when a chain of values is destroyed.
-constexpr int kMaxRecipeDepth = 24;
-// A constant of up to this size is copied, however low `min_bytes` is, because copying it costs
-// less than watching it.
-constexpr size_t kAlwaysCopiedBytes = 4096;
 
 bool is_activation(const at::Tensor& tensor) {
   return (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
@@ -24,9 +19,8 @@ bool is_weight(const at::Tensor& tensor) {
 // A table or a mask that every layer reads stays shared until the pass ends, and nothing that rests
 // on its record could be dropped before that. So it counts as an input from outside, like a weight.
 std::shared_ptr<Value> value_read(const at::Tensor& tensor) {
-  constexpr int kReadsOfATable = 4;
   const auto value = is_parameter(tensor) ? nullptr : tracked_value(storage_under(tensor));
-  const bool is_table = value && !is_activation(tensor) && ++value->reads > kReadsOfATable;
+  const bool is_table = value && !is_activation(tensor) && ++value->reads > plan::kReadsOfATable;
   return is_table && value->is_intact() ? nullptr : value;
 }
 
@@ -64,8 +58,7 @@ bool prepare_arguments(const OpInfo& op, std::vector<c10::IValue>& arguments) {
 // See Note [What makes a replay safe].
 std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, int& depth) {
   const OpInfo& op = *call.op;
-  if (!op.is_replayable || call.has_foreign_hooks ||
-      current_stream(call.device) != recording.stream || !prepare_arguments(op, call.inputs)) {
+  if (!op.is_replayable || call.has_foreign_hooks || !prepare_arguments(op, call.inputs)) {
     return nullptr;
   }
   auto recipe = std::make_shared<Recipe>(Recipe{
@@ -75,7 +68,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
       0,
       recording.seconds,
       NumericSettings::now(call.device, op.arithmetic != OpInfo::Arithmetic::kNone),
-      recording.stream});
+      current_stream(call.device)});
   c10::SmallVector<c10::Storage, 4> storages;
   bool is_safe = true;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
@@ -98,12 +91,12 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
           stop,
           tensor.requires_grad()};
       const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1) ||
-                            (stop - start <= kAlwaysCopiedBytes && !is_activation(tensor));
+                            (stop - start <= plan::kAlwaysCopiedBytes && !is_activation(tensor));
       if (op.is_in_place && is_same_storage(storage, storage_under(call.inputs[0].toTensor()))) {
         operand.value = call.overwritten;
       } else if (!is_small && (operand.value = value_read(tensor))) {
         is_safe &= operand.value->is_intact();
-      } else if (!is_small && stop - start > kAlwaysCopiedBytes) {
+      } else if (!is_small && stop - start > plan::kAlwaysCopiedBytes) {
         is_safe &= recording.reads_weights && !is_activation(tensor) &&
                    (is_weight(tensor) || Record::holding(storage) || tracked_value(storage));
       }
@@ -119,7 +112,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
         : input.isTensor() ? c10::IValue()
                            : c10::IValue(c10::List<at::Tensor>()));
   }
-  if (!is_safe || depth > kMaxRecipeDepth) {
+  if (!is_safe || size_t(depth) > plan::kMaxReplayedOps) {
     return nullptr;
   }
   for (size_t i = 0; i < storages.size(); ++i) {
@@ -127,7 +120,8 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
     if (operand.value) {
       continue;
     }
-    if (operand.stop - operand.start < std::max(recording.small_bytes, kAlwaysCopiedBytes + 1)) {
+    if (operand.stop - operand.start <
+        std::max(recording.small_bytes, plan::kAlwaysCopiedBytes + 1)) {
       operand.snapshot =
           Snapshot::of(storages[i], operand.start, operand.stop, c10::elementSize(operand.dtype));
     } else {
@@ -135,26 +129,6 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
     }
   }
   return recipe;
-}
-
-// A cast to a wider type, or a repeat, is best rebuilt from its source, which autograd has not
-// saved and which is about to die. This gives that source a record of its own.
-void hold_smaller_source(Record& record) {
-  const auto& recipe = record.value->recipe;
-  if (!recipe || recipe->operands.size() != 1 || !recipe->operands[0].value) {
-    return;
-  }
-  const Operand& operand = recipe->operands[0];
-  if (2 * operand.value->nbytes > record.nbytes || !operand.value->is_intact()) {
-    return;
-  }
-  const c10::Storage storage = operand.value->watch.storage();
-  if (storage && !(record.stand_in = Record::holding(storage))) {
-    record.stand_in = Record::make(record.ledger, storage);
-    record.stand_in->is_stand_in = true;
-    record.ledger->stand_in_bytes += record.stand_in->nbytes;
-    link_value(*record.stand_in);
-  }
 }
 
 }  // namespace
@@ -210,24 +184,8 @@ void record_op(OpCall& call, const Recording& recording) {
     }
     // An op that saves its own result does so before it returns.
     if (const auto record = Record::holding(result.storage)) {
-      link_value(*record);
+      Lineage::link(*record, recording.holds_stand_ins);
     }
-  }
-}
-
-void link_value(Record& record) {
-  const auto value = tracked_value(record.storage);
-  // An in-place op saves its result before we have seen it, while the old value is still tracked.
-  if (!value || value == record.value || !value->is_intact()) {
-    return;
-  }
-  value->record = record.weak_from_this();
-  value->depth = 0;
-  if (const auto overwritten = std::exchange(record.value, value)) {
-    overwritten->retire();
-  }
-  if (!record.is_stand_in) {
-    hold_smaller_source(record);
   }
 }
 

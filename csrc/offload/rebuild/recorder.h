@@ -6,16 +6,13 @@
 namespace tse::offload {
 
 struct Recording {
-  size_t small_bytes;  // Smaller tensors are copied into recipes, and get none of their own.
-  bool reads_weights;  // Whether large tensors from outside the pass may be inputs of recipes.
-  double seconds;      // What the op takes.
-  c10::Stream stream;
+  size_t small_bytes;    // Smaller tensors are copied into recipes, and get none of their own.
+  bool reads_weights;    // Whether large tensors from outside the pass may be inputs of recipes.
+  bool holds_stand_ins;  // See `Lineage::link`.
+  double seconds;        // What the op takes.
 };
 
 // Tracks the call's results, and gives them a recipe if it can be replayed.
 void record_op(OpCall& call, const Recording& recording);
-
-// Joins a record to the value that its storage holds, if that is known.
-void link_value(Record& record);
 
 }  // namespace tse::offload

@@ -26,6 +26,7 @@
 namespace tse::offload {
 
 struct OpInfo;
+struct Value;
 
 // A tensor argument of a recipe. One of its last three members says where its bytes are.
 struct Operand {

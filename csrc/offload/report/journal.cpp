@@ -1,6 +1,6 @@
 #include "journal.h"
 
-#include <unordered_set>
+#include <c10/util/ScopeExit.h>
 
 namespace tse::offload {
 namespace {
@@ -8,30 +8,14 @@ namespace {
 constexpr size_t kMaxStorages = 1 << 14;
 constexpr size_t kMaxTimelinePoints = 1 << 12;
 
-// Null for no node. The text lives as long as the process.
-const char* lasting_name(const torch::autograd::Node* node) {
-  static auto* names = new std::unordered_set<std::string>;
-  static auto* built_in = new std::unordered_map<const std::type_info*, const char*>;
-  if (node == nullptr) {
-    return nullptr;
-  }
-  if (const auto known = built_in->find(&typeid(*node)); known != built_in->end()) {
-    return known->second;
-  }
-  const char* name = names->insert(node->name()).first->c_str();
-  if (compat::is_built_in(*node)) {  // All Python functions share one type.
-    built_in->emplace(&typeid(*node), name);
-  }
-  return name;
-}
-
 const char* maker_of(const at::Tensor& tensor) {
   const auto* node = (tensor.is_view() ? tensor._base() : tensor).grad_fn().get();
-  const char* name = lasting_name(node);
+  const char* name = compat::lasting_name(node);
   // `matmul` reshapes its result with a view that autograd does not track as one.
   const bool is_view = name != nullptr && std::strcmp(name, "UnsafeViewBackward0") == 0;
-  return is_view && node->next_edge(0).function ? lasting_name(node->next_edge(0).function.get())
-                                                : name;
+  return is_view && node->next_edge(0).function
+             ? compat::lasting_name(node->next_edge(0).function.get())
+             : name;
 }
 
 // What all saves of one storage have in common, and keep alive. Null if there is no such thing.
@@ -95,58 +79,116 @@ void Ticket::note_departure(Fate fate) {
   }
 }
 
-// What is lost inside a replay, to the disk or to the replays of its sources, is counted there.
-Journal::Replay::Replay(Journal& journal, double estimated_seconds)
-    : journal_(journal),
-      estimated_seconds_(estimated_seconds),
-      began_seconds_(now_seconds()),
-      lost_seconds_(
-          journal.is_open_ ? journal.stats_.stall_seconds() + journal.step_->replay_seconds : 0) {}
+// A record's part in the stats and in the step.
+class Journal::Notes final : public Attachment {
+ public:
+  static constexpr Slot kSlot = kForTheReport;
 
-void Journal::Replay::finish() {
-  if (!journal_.is_open_) {
-    return;
+  void on_sole_owner(Record& record) override {
+    if (kept_as) {
+      count_as(record, record.state() == State::kFixed ? Reason::kNotOwned : journal->idle_reason_);
+    }
   }
-  const double stalled = journal_.stats_.stall_seconds();
-  double& total = journal_.step_->replay_seconds;
-  const double own = now_seconds() - began_seconds_ - (stalled + total - lost_seconds_);
-  total += journal_.device_.is_cpu() ? std::max(own, 0.0) : estimated_seconds_;
+
+  void on_release(Record& record) override {
+    if (ticket) {
+      ticket->note_departure(record.copy() ? Fate::kOffloaded : Fate::kRecomputed);
+    }
+    count_as(record, std::nullopt);
+  }
+
+  // Counts its bytes in `stats.bytes_kept` under this reason, in place of the last one.
+  void count_as(const Record& record, std::optional<Reason> reason) {
+    if (kept_as) {
+      journal->stats_.add_kept(*kept_as, -int64_t(record.nbytes));
+    }
+    if ((kept_as = reason)) {
+      journal->stats_.add_kept(*kept_as, int64_t(record.nbytes));
+      if (ticket) {
+        ticket->note_reason(*kept_as);
+      }
+    }
+  }
+
+  std::shared_ptr<Journal> journal;  // The first to count it, if two offloaders have saved it.
+  std::optional<Reason> kept_as;
+  std::shared_ptr<Ticket> ticket;  // Null if no forward pass has saved it.
+};
+
+void Journal::count_save(Record& record) {
+  if (auto& notes = record.attach<Notes>(); !notes.kept_as) {
+    notes.journal = notes.journal ? notes.journal : shared_from_this();
+    notes.count_as(record, Reason::kInUse);
+  }
 }
 
-void Journal::begin_step(size_t base_bytes, std::shared_ptr<WaitTimer> waits) {
+std::unique_ptr<Listener::Span> Journal::time_wait(size_t copy_bytes) {
+  return is_open_ && step_->waits ? step_->waits->time(copy_bytes) : nullptr;
+}
+
+std::unique_ptr<Listener::Span> Journal::time_rebuild(double estimated_seconds) {
+  // What is lost inside a rebuild, to the disk or to the rebuilding of sources, is counted there.
+  struct ByTheClock final : Span {
+    ByTheClock(std::shared_ptr<StepFacts> of, Stats totals)
+        : step(std::move(of)), stats(std::move(totals)), began_seconds(own_clock()) {}
+    ~ByTheClock() override {
+      step->replay_seconds += std::max(own_clock() - began_seconds, 0.0);
+    }
+    double own_clock() const {
+      return now_seconds() - stats.stall_seconds() - step->replay_seconds;
+    }
+
+    const std::shared_ptr<StepFacts> step;
+    const Stats stats;
+    const double began_seconds;
+  };
+  if (is_open_ && !device_.is_cpu()) {
+    step_->replay_seconds += estimated_seconds;
+  }
+  return is_open_ && device_.is_cpu() ? std::make_unique<ByTheClock>(step_, stats_) : nullptr;
+}
+
+void Journal::begin_step(
+    size_t base_bytes, std::optional<size_t> limit_bytes, std::shared_ptr<WaitTimer> waits) {
   disk_seconds_before_ = stats_.stall_seconds();
   failed_bytes_before_ = stats_.failed_write_bytes();
   step_ = std::make_shared<StepFacts>();
   step_->state_bytes = base_bytes;
+  step_->limit_bytes = limit_bytes;
   step_->waits = std::move(waits);
   ++step_number_;
   is_open_ = true;
   began_seconds_ = now_seconds();
   interval_ = {};
+  evictable_bytes_ = 0;
   node_ = nullptr;
   intervals_ = 0;
   intervals_per_point_ = 1;
 }
 
-void Journal::end_step(Meter& meter) {
+void Journal::end_step(const Reading& reading) {
   const double stalled = stats_.stall_seconds();
   const int64_t failed = device_.is_cpu() ? stats_.failed_write_bytes() - failed_bytes_before_ : 0;
   if (!is_open_) {
-    last_step = nullptr;  // The step ran on other devices.
+    last_step_ = nullptr;  // The step ran on other devices.
     return;
   }
-  end_interval(meter);
+  note_peak(reading.peak, interval_.freed_bytes, evictable_bytes_);
+  end_interval();
   is_open_ = false;
-  step_->usage = meter.usage;
   step_->disk_seconds = std::max(stalled - disk_seconds_before_, 0.0);
   step_->failed_write_bytes = std::max<int64_t>(failed, 0);
-  last_step = step_;
+  last_step_ = step_;
+  if (!fullest_step_ || step_->peak.peak_bytes >= fullest_step_->peak.peak_bytes) {
+    fullest_step_ = step_;
+  }
 }
 
 std::shared_ptr<Ticket> Journal::ticket_for(
     const at::Tensor& tensor, size_t nbytes, Record* record) {
-  if (record != nullptr && record->ticket) {
-    return record->ticket;
+  Notes* notes = record != nullptr ? &record->attach<Notes>() : nullptr;
+  if (notes != nullptr && notes->ticket) {
+    return notes->ticket;
   }
   const void* key = identity_of(tensor);
   const auto known = unrecorded_.find(key);
@@ -157,7 +199,7 @@ std::shared_ptr<Ticket> Journal::ticket_for(
       unrecorded_.erase(known);
     }
     ticket->count_as(maker_of(tensor) == nullptr ? &outside_bytes_ : nullptr);
-    record->ticket = ticket;
+    notes->ticket = ticket;
   } else if (known == unrecorded_.end()) {
     ticket->count_as(&unrecorded_bytes_);
     if ((ticket->key_ = key) != nullptr) {
@@ -217,7 +259,7 @@ void Journal::note_read(const Ticket* ticket, bool reader_is_trusted) {
   if (!is_open_ || !node) {
     return;
   }
-  node_ = lasting_name(node.get());
+  node_ = compat::lasting_name(node.get());
   if (!reader_is_trusted && !step_->uses_checkpointing) {
     step_->uses_checkpointing = compat::checkpoint_is_the_caller();
   }
@@ -228,7 +270,7 @@ void Journal::note_read(const Ticket* ticket, bool reader_is_trusted) {
   }
 }
 
-void Journal::arrive(Meter& meter, Phase phase, const Holdings& holdings) {
+void Journal::arrive(Phase phase, const Reading& reading) {
   // A further backward pass over the same graph belongs to the same step.
   if (!is_open_ && phase == Phase::kBackward && step_) {
     step_ = std::make_shared<StepFacts>(*step_);
@@ -237,30 +279,49 @@ void Journal::arrive(Meter& meter, Phase phase, const Holdings& holdings) {
   if (!is_open_) {
     return;
   }
-  const size_t resident = holdings.resident_bytes + unrecorded_bytes_;
+  const plan::Level& level = reading.level;
+  const size_t resident = level.resident_bytes + unrecorded_bytes_;
   if (phase != Phase::kBackward) {
     const size_t activations = minus(resident, outside_bytes_);
-    step_->state_bytes = std::min(step_->state_bytes, minus(meter.used_bytes(), activations));
+    step_->state_bytes = std::min(step_->state_bytes, minus(level.used_bytes, activations));
   }
-  interval_.held_bytes = int64_t(meter.tensor_bytes() + holdings.shared_bytes) -
-                         int64_t(resident + holdings.leaving_bytes + outside_bytes_);
-  end_interval(meter);
+  interval_.held_bytes = int64_t(reading.tensor_bytes + reading.shared_bytes) -
+                         int64_t(resident + level.leaving_bytes + outside_bytes_);
+  step_->stranded_bytes = std::max(step_->stranded_bytes, level.stranded_bytes);
+  note_peak(reading.peak, interval_.freed_bytes, evictable_bytes_);
+  end_interval();
   interval_.phase = phase;
   if (phase == Phase::kBetween) {
     node_ = nullptr;
   }
 }
 
-void Journal::depart(const Holdings& holdings) {
+void Journal::depart(const Reading& reading) {
+  const plan::Level& level = reading.level;
+  if (is_open_) {
+    // What the engine itself needed meanwhile says nothing of a step in which it does otherwise.
+    interval_.peak_bytes = std::max(interval_.peak_bytes, reading.peak.nbytes);
+    step_->certain_peak_bytes = std::max(step_->certain_peak_bytes, reading.peak.certain_bytes);
+  }
   interval_.saved_bytes =
-      minus(holdings.resident_bytes + holdings.leaving_bytes + unrecorded_bytes_, outside_bytes_);
-  interval_.freed_bytes = holdings.freed_bytes;
+      minus(level.resident_bytes + level.leaving_bytes + unrecorded_bytes_, outside_bytes_);
+  interval_.freed_bytes = level.freed_bytes;
+  evictable_bytes_ = reading.evictable_bytes;
 }
 
-void Journal::end_interval(Meter& meter) {
+void Journal::note_peak(const Gauge::Peak& peak, int64_t freed_bytes, size_t evictable_bytes) {
+  StepFacts& step = *step_;
+  interval_.peak_bytes = std::max(interval_.peak_bytes, peak.nbytes);
+  step.certain_peak_bytes = std::max(step.certain_peak_bytes, peak.certain_bytes);
+  step.plain_peak_bytes =
+      size_t(std::max(int64_t(step.plain_peak_bytes), int64_t(peak.nbytes) + freed_bytes));
+  step.least_peak_bytes = std::max(step.least_peak_bytes, minus(peak.nbytes, evictable_bytes));
+}
+
+void Journal::end_interval() {
   StepFacts& step = *step_;
   interval_.end_seconds = now_seconds() - began_seconds_;
-  interval_.peak_bytes = meter.take_recent_peak_bytes();
+  const auto starts_the_next = c10::make_scope_exit([&] { interval_.peak_bytes = 0; });
   if (interval_.peak_bytes > step.peak.peak_bytes) {
     step.peak = interval_;
     const char* op = op_ != nullptr ? op_ : node_;

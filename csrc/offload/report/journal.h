@@ -1,57 +1,16 @@
-// The facts of one device's training step, for `report()`. Nothing is decided by them.
+// Writes down what happens on one device, for the stats and the report. It decides nothing.
 #pragma once
 
 #include <unordered_map>
 
-#include "offload/memory/meter.h"
-#include "wait_timer.h"
+#include "facts.h"
+#include "offload/core/listener.h"
+#include "offload/core/record.h"
+#include "offload/memory/gauge.h"
 
 namespace tse::offload {
 
-enum class Fate { kKept, kOffloaded, kRecomputed };
-
-// A storage that the forward pass saved, however many times. Names are those of autograd's nodes.
-struct SavedStorage {
-  size_t number;  // Storages are numbered in the order that the step first saved them.
-  size_t nbytes;
-  c10::DimVector shape;
-  c10::ScalarType dtype;
-  Reason reason;      // Why it stayed, for as long as it did.
-  const char* maker;  // Null if autograd did not see it made.
-  const char* reader = nullptr;
-  uint64_t reader_number = 0;
-  Fate fate = Fate::kKept;
-  size_t let_go_at = SIZE_MAX;  // How many had been saved when all others had let go of it.
-};
-
-// The time from one decision point to the next.
-struct Interval {
-  double end_seconds = 0;
-  Phase phase = Phase::kForward;
-  size_t number = 0;  // Of the storage that was last saved or read.
-  size_t peak_bytes = 0;
-  size_t saved_bytes = 0;   // Saved activations in memory, at its start.
-  int64_t freed_bytes = 0;  // How much more plain autograd would have had in memory.
-  int64_t held_bytes = 0;   // Tensors at its end that are unsaved, or that others hold too.
-};
-
-// Its lists have a bound, so a step that never ends cannot fill the memory. Its totals are exact.
-struct StepFacts {
-  Usage usage;
-  // The least memory that was not saved activations. A step is first noticed at a save, and by then
-  // a compiled model has run its whole forward pass, so `Usage::base_bytes` can be far too high.
-  size_t state_bytes = 0;
-  Interval peak;
-  std::string peak_op;
-  std::array<size_t, 3> bytes_by_fate{};
-  size_t count = 0, small_count = 0, small_bytes = 0;
-  size_t failed_write_bytes = 0;  // They count as offloaded here, though they stayed.
-  std::vector<std::shared_ptr<SavedStorage>> storages;  // All of them, or else the largest.
-  std::vector<Interval> timeline;                       // Neighbours are merged if need be.
-  bool uses_checkpointing = false;
-  double disk_seconds = 0, replay_seconds = 0;
-  std::shared_ptr<WaitTimer> waits;  // Null unless copies run on a stream of their own.
-};
+class Journal;
 
 // A saved storage's link to the journal. Its saves and its record own it, and it owns no tensor.
 class Ticket {
@@ -77,31 +36,29 @@ class Ticket {
   std::shared_ptr<SavedStorage> entry_;
 };
 
-// Writes down what a lane tells it. See Note [The GIL is the lock].
-class Journal : public std::enable_shared_from_this<Journal> {
+// See Note [The GIL is the lock].
+class Journal final : public Listener, public std::enable_shared_from_this<Journal> {
  public:
-  // Where a lane's records are.
-  struct Holdings {
-    size_t resident_bytes, shared_bytes, leaving_bytes;
-    int64_t freed_bytes;
+  // The memory at one moment, and the peak since the last.
+  struct Reading {
+    plan::Level level;
+    Gauge::Peak peak;
+    size_t tensor_bytes;
+    size_t shared_bytes;     // Of the records that others hold too.
+    size_t evictable_bytes;  // What could be out of memory by now.
   };
 
-  // Adds a replay's time to the step: by the clock on the CPU, and elsewhere as it was estimated.
-  class Replay {
-   public:
-    Replay(Journal& journal, double estimated_seconds);
-    void finish();
+  // `idle_reason` is why a record that is free to leave stays.
+  Journal(c10::Device device, Stats stats, Reason idle_reason)
+      : device_(device), stats_(std::move(stats)), idle_reason_(idle_reason) {}
 
-   private:
-    Journal& journal_;
-    const double estimated_seconds_, began_seconds_, lost_seconds_;
-  };
+  // `waits` is null unless copies run on a stream of their own.
+  void begin_step(
+      size_t base_bytes, std::optional<size_t> limit_bytes, std::shared_ptr<WaitTimer> waits);
+  void end_step(const Reading& reading);
 
-  Journal(c10::Device device, Stats stats) : device_(device), stats_(std::move(stats)) {}
-
-  void begin_step(size_t base_bytes, std::shared_ptr<WaitTimer> waits);
-  void end_step(Meter& meter);
-
+  // Counts a save of the record in the stats.
+  void count_save(Record& record);
   // `record` is null for a tensor that stays for `reason` with no record.
   std::shared_ptr<Ticket> note_save(
       const at::Tensor& tensor, size_t nbytes, Record* record, Reason reason);
@@ -111,30 +68,50 @@ class Journal : public std::enable_shared_from_this<Journal> {
     op_ = name;
   }
   // At a decision point, before and after the lane acts.
-  void arrive(Meter& meter, Phase phase, const Holdings& holdings);
-  void depart(const Holdings& holdings);
+  void arrive(Phase phase, const Reading& reading);
+  void depart(const Reading& reading);
 
-  std::shared_ptr<WaitTimer> waits() const {
-    return is_open_ ? step_->waits : nullptr;
+  void on_copy_out(size_t nbytes) override {
+    stats_.add(Total::kOffloaded, nbytes);
   }
+  void on_copy_back(size_t nbytes) override {
+    stats_.add(Total::kRestored, nbytes);
+  }
+  void on_rebuilt(size_t nbytes) override {
+    stats_.add(Total::kRecomputed, nbytes);
+  }
+  std::unique_ptr<Span> time_wait(size_t copy_bytes) override;
+  std::unique_ptr<Span> time_rebuild(double estimated_seconds) override;
 
-  std::shared_ptr<const StepFacts> last_step;
+  // Null before a step has ended.
+  const std::shared_ptr<const StepFacts>& last_step() const {
+    return last_step_;
+  }
+  const std::shared_ptr<const StepFacts>& fullest_step() const {
+    return fullest_step_;
+  }
 
  private:
   friend class Ticket;
+  class Notes;
+
   std::shared_ptr<Ticket> ticket_for(const at::Tensor& tensor, size_t nbytes, Record* record);
   void add_entry(Ticket& ticket, const at::Tensor& tensor, Reason reason);
-  void end_interval(Meter& meter);
+  void note_peak(const Gauge::Peak& peak, int64_t freed_bytes, size_t evictable_bytes);
+  void end_interval();
 
   const c10::Device device_;
   const Stats stats_;
+  const Reason idle_reason_;
   std::shared_ptr<StepFacts> step_;
+  std::shared_ptr<const StepFacts> last_step_, fullest_step_;
   int64_t step_number_ = 0;
   bool is_open_ = false;
   double began_seconds_ = 0, disk_seconds_before_ = 0;
   int64_t failed_bytes_before_ = 0;
 
   Interval interval_;
+  size_t evictable_bytes_ = 0;  // At its start.
   const char* op_ = nullptr;
   const char* node_ = nullptr;  // It made what was last saved, or is reading in backward.
   size_t intervals_ = 0, intervals_per_point_ = 1;

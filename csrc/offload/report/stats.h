@@ -60,7 +60,11 @@ class Stats {
   }
 
   double stall_seconds() const {
-    return totals_.attr(interned("stall_seconds")).cast<double>();
+    static const auto names = lasting("stall_seconds");
+    const py::error_scope keeps_the_current_exception;
+    const double seconds = PyFloat_AsDouble(py::getattr(totals_, names[0], py::float_(0.0)).ptr());
+    PyErr_Clear();  // The user may have put anything there, and a destructor may be asking.
+    return seconds;
   }
 
   int64_t failed_write_bytes() const {

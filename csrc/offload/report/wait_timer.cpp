@@ -28,6 +28,22 @@ std::unique_ptr<c10::Event> WaitTimer::record() noexcept {
   return nullptr;
 }
 
+std::unique_ptr<Listener::Span> WaitTimer::time(size_t copy_bytes) {
+  struct Span final : Listener::Span {
+    explicit Span(std::shared_ptr<WaitTimer> of) : timer(std::move(of)), began(timer->record()) {}
+    ~Span() override {
+      if (began) {
+        timer->end(std::move(began));
+      }
+    }
+
+    const std::shared_ptr<WaitTimer> timer;
+    std::unique_ptr<c10::Event> began;
+  };
+  is_complete &= copy_bytes >= shortest_bytes_;
+  return copy_bytes >= shortest_bytes_ ? std::make_unique<Span>(shared_from_this()) : nullptr;
+}
+
 void WaitTimer::end(std::unique_ptr<c10::Event> began) noexcept {
   if (auto ended = record()) {
     waits_.push_back({std::move(began), std::move(ended)});

@@ -7,38 +7,20 @@
 #include <optional>
 
 #include "offload/base/process.h"
+#include "offload/core/listener.h"
 
 namespace tse::offload {
 
 // Puts a pair of timed events around each wait of one step. The events cost the host a few
 // microseconds, so a copy that is too short to hold the stream up for long is left out.
-class WaitTimer {
+class WaitTimer : public std::enable_shared_from_this<WaitTimer> {
  public:
-  // Times what the current stream does while this lives. It does nothing if the timer is null.
-  class Span {
-   public:
-    Span(const std::shared_ptr<WaitTimer>& timer, size_t copy_bytes) {
-      if (timer && copy_bytes >= timer->shortest_bytes_) {
-        timer_ = timer;
-        began_ = timer_->record();
-      } else if (timer) {
-        timer->is_complete = false;
-      }
-    }
-    ~Span() {
-      if (began_) {
-        timer_->end(std::move(began_));
-      }
-    }
-
-   private:
-    std::shared_ptr<WaitTimer> timer_;
-    std::unique_ptr<c10::Event> began_;
-  };
-
   // `seconds_per_byte` is the link's, or 0 if that is not known yet.
   WaitTimer(c10::Device device, double seconds_per_byte);
   ~WaitTimer();
+
+  // Times what the current stream does while the result lives. It is null for a short copy.
+  std::unique_ptr<Listener::Span> time(size_t copy_bytes);
 
   // Blocks until the device has passed the last wait. Nothing if the device cannot time events.
   std::optional<double> seconds();

@@ -26,10 +26,10 @@ HostBytes bytes_of(const c10::Storage& storage) {
 
 class DiskCopy final : public Copy {
  public:
-  DiskCopy(const py::object& disk, const c10::Storage& storage, Stats stats)
+  DiskCopy(const py::object& disk, const c10::Storage& storage, std::shared_ptr<Listener> listener)
       : spill_(disk, bytes_of(storage), py::none()),
         nbytes_(storage.nbytes()),
-        stats_(std::move(stats)) {}
+        listener_(std::move(listener)) {}
 
   bool is_done() override {
     return spill_.is_done();
@@ -54,7 +54,7 @@ class DiskCopy final : public Copy {
     auto storage = allocate_storage(c10::kCPU, nbytes_);
     reading_ = spill_.start_read(bytes_of(storage), py::none());
     arriving_ = std::move(storage);
-    stats_.add(Total::kRestored, nbytes_);
+    listener_->on_copy_back(nbytes_);
     return true;
   }
 
@@ -75,19 +75,19 @@ class DiskCopy final : public Copy {
  private:
   Spill spill_;
   const size_t nbytes_;
-  const Stats stats_;
+  const std::shared_ptr<Listener> listener_;
   c10::Storage arriving_;
   py::object reading_;  // Fills `arriving_`, unless that is the original.
 };
 
 class DiskTier final : public Tier {
  public:
-  DiskTier(py::object disk, Window window, Stats stats)
-      : Tier(window), disk_(std::move(disk)), stats_(std::move(stats)) {}
+  DiskTier(py::object disk, Window window, std::shared_ptr<Listener> listener)
+      : Tier(window), disk_(std::move(disk)), listener_(std::move(listener)) {}
 
   std::shared_ptr<Copy> store(const c10::Storage& storage) override {
-    stats_.add(Total::kOffloaded, storage.nbytes());
-    return std::make_shared<DiskCopy>(disk_, storage, stats_);
+    listener_->on_copy_out(storage.nbytes());
+    return std::make_shared<DiskCopy>(disk_, storage, listener_);
   }
 
   double seconds_per_byte() override {
@@ -96,7 +96,7 @@ class DiskTier final : public Tier {
 
  private:
   const py::object disk_;
-  const Stats stats_;
+  const std::shared_ptr<Listener> listener_;
 };
 
 }  // namespace
@@ -130,8 +130,9 @@ void Spill::finish_read(const py::object& job) {
   spill_.attr(interned("finish_read"))(job);
 }
 
-std::shared_ptr<Tier> make_disk_tier(py::object disk, Window window, Stats stats) {
-  return std::make_shared<DiskTier>(std::move(disk), window, std::move(stats));
+std::shared_ptr<Tier> make_disk_tier(
+    py::object disk, Window window, std::shared_ptr<Listener> listener) {
+  return std::make_shared<DiskTier>(std::move(disk), window, std::move(listener));
 }
 
 }  // namespace tse::offload

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "offload/base/process.h"
+#include "offload/core/listener.h"
 #include "offload/core/tier.h"
-#include "offload/report/stats.h"
 
 namespace tse::offload {
 
@@ -38,6 +38,7 @@ class Spill final : public Departure {
 };
 
 // The tier for the CPU's activations, which go straight to `disk`.
-std::shared_ptr<Tier> make_disk_tier(py::object disk, Window window, Stats stats);
+std::shared_ptr<Tier> make_disk_tier(
+    py::object disk, Window window, std::shared_ptr<Listener> listener);
 
 }  // namespace tse::offload

@@ -12,7 +12,7 @@ struct HostLink {
   CopyStream stream;
   std::shared_ptr<PinnedPool> small_pool, large_pool;
   std::shared_ptr<HostMemory> host;
-  Stats stats;
+  std::shared_ptr<Listener> listener;
 
   // Direct I/O needs whole pages, which would waste too much of a small buffer.
   std::shared_ptr<HostBuffer> allocate(size_t nbytes) const {
@@ -123,7 +123,7 @@ class HostCopy final : public Copy {
       const auto storage = allocate_storage(link_->stream.device, nbytes);
       owner_ = link_->stream.compute_stream();
       arriving_ = link_->stream.copy_in(storage, *buffer);
-      link_->stats.add(Total::kRestored, nbytes);
+      link_->listener->on_copy_back(nbytes);
     }
     return buffer != nullptr;
   }
@@ -158,7 +158,7 @@ class HostTier final : public Tier {
 
   std::shared_ptr<Copy> store(const c10::Storage& storage) override {
     auto copy = std::make_shared<HostCopy>(link_, storage);
-    link_->stats.add(Total::kOffloaded, copy->nbytes);
+    link_->listener->on_copy_out(copy->nbytes);
     auto& host = *link_->host;
     host.copies.emplace(copy->ticket, copy);
     host.held_bytes += copy->nbytes;
@@ -213,7 +213,7 @@ std::shared_ptr<Tier> make_host_tier(
     bool pin_memory,
     bool use_streams,
     std::shared_ptr<HostMemory> host,
-    Stats stats) {
+    std::shared_ptr<Listener> listener) {
   const auto pin = std::make_shared<bool>(pin_memory);
   return std::make_shared<HostTier>(
       window,
@@ -222,7 +222,7 @@ std::shared_ptr<Tier> make_host_tier(
           std::make_shared<PinnedPool>(device, 64, pin),
           std::make_shared<PinnedPool>(device, 4096, pin),
           std::move(host),
-          std::move(stats)}));
+          std::move(listener)}));
 }
 
 }  // namespace tse::offload

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "disk_tier.h"
-#include "outbox.h"
+#include "offload/core/outbox.h"
 
 namespace tse::offload {
 
@@ -28,6 +28,6 @@ std::shared_ptr<Tier> make_host_tier(
     bool pin_memory,
     bool use_streams,
     std::shared_ptr<HostMemory> host,
-    Stats stats);
+    std::shared_ptr<Listener> listener);
 
 }  // namespace tse::offload

@@ -3,12 +3,12 @@
 
 #include <deque>
 
+#include "listener.h"
 #include "offload/core/tier.h"
-#include "offload/report/wait_timer.h"
 
 namespace tse::offload {
 
-struct Record;
+class Record;
 
 // The departures in flight, oldest first. Training waits for room here, which is what keeps it from
 // running ahead of a slow link or disk.
@@ -20,6 +20,8 @@ class Outbox {
     double due_seconds;                  // When it should be done, for a caller that keeps a clock.
     std::weak_ptr<const Record> record;  // Whose storage the source is, if it is a record's.
   };
+
+  explicit Outbox(std::shared_ptr<Listener> listener = nullptr) : listener_(std::move(listener)) {}
 
   void add(
       const std::shared_ptr<Departure>& departure,
@@ -77,7 +79,7 @@ class Outbox {
   void finish_oldest() {
     const auto departure = entries_.empty() ? nullptr : entries_.front().departure.lock();
     if (departure) {
-      const WaitTimer::Span wait(timer, entries_.front().nbytes);
+      const auto wait = listener_ ? listener_->time_wait(entries_.front().nbytes) : nullptr;
       departure->finish();
     }
     // Another thread may have taken the entry meanwhile. See Note [The GIL is the lock].
@@ -103,9 +105,8 @@ class Outbox {
     }
   }
 
-  std::shared_ptr<WaitTimer> timer;  // May be null.
-
  private:
+  const std::shared_ptr<Listener> listener_;
   std::deque<Entry> entries_;
   size_t nbytes_ = 0;
 };

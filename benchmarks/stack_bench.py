@@ -1,0 +1,86 @@
+"""Trains one of the stacks on an accelerator, in several ways, and measures each."""
+
+import contextlib
+import gc
+import warnings
+from typing import NamedTuple
+
+import torch
+
+import hardware  # noqa: F401 (it puts the simulated device on the path)
+from sim_device import llama, stacks
+
+BUILDERS = {**stacks.STACKS, "compiled_inside": stacks.compiled_inside_checkpoint}
+
+
+class Run(NamedTuple):
+    """The highest peak of all steps, the first step's time, and the last step's time and bytes."""
+
+    peak_bytes: int
+    first_seconds: float
+    seconds: float
+    offloaded_bytes: int
+    recomputed_bytes: int
+    problems: list[str]
+
+
+class StackBench:
+    """One model and batch. Peaks are above `resident_bytes`, which has its weights and gradients."""
+
+    def __init__(self, hardware, name, layers=None):
+        self.hardware = hardware
+        self.settings = {"min_bytes": llama.MIN_BYTES} if hardware.simulated else {}
+        warnings.filterwarnings("ignore", "MemoryBudget could not keep")  # The peak shows that.
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        self.stack = BUILDERS[name](
+            hardware.device, layers, llama.SCALE if hardware.simulated else 1
+        )
+        self.tokens = self.stack.tokens()
+        # These steps compile, and make the gradients and the libraries' workspaces. Each setting
+        # has its own oracle, as a compiler may round differently under checkpointing.
+        self.expected = {}
+        for checkpointing in (True, False):
+            self.stack.set_checkpointing(checkpointing)
+            self._step(contextlib.nullcontext())
+            self.expected[checkpointing] = self._gradients()
+        gc.collect()
+        self.resident_bytes = torch.accelerator.memory_allocated()
+        self.plain = self.measure(contextlib.nullcontext(), checkpointing=False, steps=1)
+        self.checkpointing = self.measure(contextlib.nullcontext(), checkpointing=True, steps=1)
+
+    def measure(self, context, *, checkpointing, steps):
+        gc.collect()  # What the previous mode left would count in this one's peak.
+        torch.accelerator.empty_cache()
+        self.stack.set_checkpointing(checkpointing)
+        peaks, times, problems = [], [], set()
+        for _ in range(steps):
+            before = self._totals(context)
+            peak_bytes, seconds = self._step(context)
+            peaks.append(peak_bytes - self.resident_bytes)
+            times.append(seconds)
+            moved = [new - old for old, new in zip(before, self._totals(context), strict=True)]
+            if not all(map(torch.equal, self._gradients(), self.expected[checkpointing])):
+                problems.add("the gradients differ")
+        problems.update(self.hardware.take_race_reports()[:3])
+        return Run(max(peaks), times[0], times[-1], *moved, sorted(problems))
+
+    def _step(self, context):
+        self.stack.model.zero_grad(set_to_none=False)
+        torch.manual_seed(0)
+        torch.accelerator.reset_peak_memory_stats()
+        began = self.hardware.finished_at()
+        with context:
+            loss = self.stack.loss(self.tokens)
+        loss.backward()
+        seconds = self.hardware.finished_at() - began
+        return torch.accelerator.max_memory_allocated(), seconds
+
+    def _gradients(self):
+        trained = (each.grad for each in self.stack.model.parameters() if each.grad is not None)
+        return [each.cpu().flatten().view(torch.uint8) for each in trained]
+
+    def _totals(self, context):
+        if hasattr(context, "stats"):
+            return context.stats.bytes_offloaded, context.stats.bytes_recomputed
+        return self.hardware.bytes_to_host() or 0, 0

@@ -1,0 +1,62 @@
+// Measures how much of one device's memory is in use.
+#pragma once
+
+#include "offload/base/process.h"
+#include "offload/base/torch_internals.h"
+#include "offload/plan/facts.h"
+
+namespace tse::offload {
+
+// An accelerator's memory is what its allocator has handed out. The CPU's is the process's resident
+// memory, less the free pages that the arena keeps. The user's peak counters are never reset.
+class Gauge {
+ public:
+  using Peak = plan::Peak;
+
+  // `read_allocator` serves where the allocator's counts cannot be read from C++. A gauge that
+  // only feeds a report is not `essential`: it may read less often, and shows 0 if it cannot read.
+  Gauge(c10::Device device, py::object read_allocator, bool essential)
+      : device_(device), read_allocator_(std::move(read_allocator)), essential_(essential) {}
+
+  // Reads, and forgets the peaks so far.
+  void restart();
+  // An accelerator's peak between two readings is bounded by what was allocated between them, so
+  // each further reading makes it tighter.
+  void read();
+  // The peak up to the last reading, since the last call.
+  Peak take_peak() {
+    return std::exchange(peak_, {used_bytes_, used_bytes_});
+  }
+
+  // At the last reading.
+  size_t used_bytes() const {
+    return used_bytes_;
+  }
+  size_t tensor_bytes() const {
+    return used_bytes_ - outside_arena_bytes_;
+  }
+  size_t stranded_bytes() const {
+    return size_t(counts_.stranded_bytes);
+  }
+  // How many allocations have failed.
+  int64_t failures() const {
+    return counts_.failures;
+  }
+
+ private:
+  Peak read_process();
+  Peak read_accelerator();
+  compat::AllocatorCounts read_counts();
+
+  const c10::Device device_;
+  const py::object read_allocator_;
+  const bool essential_;
+  bool is_blind_ = false;
+  compat::AllocatorCounts counts_{};
+  size_t used_bytes_ = 0;
+  Peak peak_;
+  int64_t outside_arena_bytes_ = 0;
+  double next_look_seconds_ = 0;
+};
+
+}  // namespace tse::offload

@@ -1,0 +1,94 @@
+#include "jumps.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "constants.h"
+
+namespace tse::plan {
+namespace {
+
+// At least 1.
+double size_ratio(size_t a, size_t b) {
+  return double(std::max<size_t>({a, b, 1})) / double(std::max<size_t>(std::min(a, b), 1));
+}
+
+template <typename Memories>
+auto nearest_in_size(Memories& memories, size_t nbytes) {
+  return std::min_element(memories.begin(), memories.end(), [&](const auto& a, const auto& b) {
+    return size_ratio(a.site_bytes, nbytes) < size_ratio(b.site_bytes, nbytes);
+  });
+}
+
+size_t saturated(double nbytes) {
+  return size_t(std::min(nbytes, 0x1p60));
+}
+
+}  // namespace
+
+void Jumps::begin_step() {
+  recent_ = {};
+  current_ = nullptr;
+  largest_jump_bytes_ = 0;
+  if (++steps_ % kRememberedSteps != 0) {
+    return;
+  }
+  for (auto entry = by_context_.begin(); entry != by_context_.end();) {
+    auto& memories = entry->second;
+    const auto is_stale = [](const Memory& memory) { return memory.jump_bytes == 0; };
+    memories.erase(std::remove_if(memories.begin(), memories.end(), is_stale), memories.end());
+    for (Memory& memory : memories) {
+      memory.earlier_jump_bytes = std::exchange(memory.jump_bytes, 0);
+    }
+    entry = memories.empty() ? by_context_.erase(entry) : std::next(entry);
+  }
+}
+
+void Jumps::learn(size_t at_least_bytes, size_t at_most_bytes) {
+  if (current_ == nullptr) {
+    return;
+  }
+  largest_jump_bytes_ = std::max(largest_jump_bytes_, at_most_bytes);
+  auto memory = nearest_in_size(*current_, current_bytes_);
+  if (memory == current_->end() ||
+      kRanksPerDoubling * std::log2(size_ratio(memory->site_bytes, current_bytes_)) > 1) {
+    memory = current_->insert(current_->end(), Memory{current_bytes_});
+  }
+  // Each size keeps its own scale, so that a slowly growing batch cannot drag one along.
+  const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
+  const auto scaled = [&](size_t nbytes) { return size_t(std::ceil(double(nbytes) * scale)); };
+  memory->jump_bytes = std::max({memory->jump_bytes, scaled(at_least_bytes), size_t(1)});
+  if (std::exchange(memory->step, steps_) != steps_) {
+    memory->earlier_bound_bytes = std::exchange(memory->bound_bytes, 0);
+  }
+  memory->bound_bytes = std::max(memory->bound_bytes, scaled(at_most_bytes));
+  current_ = nullptr;
+}
+
+Jumps::Forecast Jumps::arrive(const Site& site) {
+  std::rotate(recent_.begin(), recent_.end() - 1, recent_.end());
+  recent_[0] = site;
+  uint64_t context = uint64_t(site.phase);
+  current_bytes_ = 0;
+  for (const Site& each : recent_) {
+    context = (context ^ each.name) * 0x100000001b3 + (context >> 29);
+    current_bytes_ = std::max(current_bytes_, each.nbytes);
+  }
+  current_ = &by_context_[context];
+  const auto memory = nearest_in_size(*current_, current_bytes_);
+  if (memory == current_->end()) {
+    const size_t guess =
+        saturated(kUnknownJumpFactor * std::max(largest_jump_bytes_, current_bytes_));
+    return {false, site.nbytes, guess, guess};
+  }
+  const double jump = double(std::max(
+      {memory->jump_bytes,
+       memory->earlier_jump_bytes,
+       memory->bound_bytes,
+       memory->step == steps_ ? memory->earlier_bound_bytes : 0}));
+  const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
+  return {true, site.nbytes, saturated(jump * growth), saturated(jump * growth * growth)};
+}
+
+}  // namespace tse::plan

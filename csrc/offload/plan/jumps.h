@@ -1,0 +1,49 @@
+// Forecasts how far memory will rise before the planner can act again.
+#pragma once
+
+#include <array>
+#include <unordered_map>
+#include <vector>
+
+#include "facts.h"
+
+namespace tse::plan {
+
+// A jump is the rise from one decision point to the next. It is remembered by the last few sites
+// and their size, and not by its place in the step. So the first layer teaches the second, and a
+// step of another depth, length or number of graphs needs no precedent.
+class Jumps {
+ public:
+  struct Forecast {
+    bool is_known = false;
+    size_t site_bytes = 0;
+    size_t likely_bytes = 0;  // If jumps grow as the batch does. A guess if the site is unknown.
+    size_t worst_bytes = 0;   // If they grow as its square, like attention's weights.
+  };
+
+  void begin_step();
+  // The jump since the last site. An accelerator may know only bounds on it.
+  void learn(size_t at_least_bytes, size_t at_most_bytes);
+  Forecast arrive(const Site& site);
+
+ private:
+  // The jumps after one run of sites, at about one size.
+  struct Memory {
+    size_t site_bytes;
+    size_t jump_bytes = 0,
+           earlier_jump_bytes = 0;  // For certain, in this span of steps and the last.
+    // A bound from above is loose in a step that stays far below an earlier peak. So only those of
+    // the latest step count, and of the one before it until that is over.
+    size_t bound_bytes = 0, earlier_bound_bytes = 0;
+    int64_t step = 0;
+  };
+
+  std::unordered_map<uint64_t, std::vector<Memory>> by_context_;
+  std::array<Site, 4> recent_{};  // Newest first.
+  std::vector<Memory>* current_ = nullptr;
+  size_t current_bytes_ = 0;
+  size_t largest_jump_bytes_ = 0;  // In this step.
+  int64_t steps_ = 0;
+};
+
+}  // namespace tse::plan

@@ -1,0 +1,65 @@
+// The facts of one device's training step, for `report()`.
+#pragma once
+
+#include "offload/plan/facts.h"
+#include "stats.h"
+#include "wait_timer.h"
+
+namespace tse::offload {
+
+using plan::Phase;
+
+enum class Fate { kKept, kOffloaded, kRecomputed };
+
+// A storage that the forward pass saved, however many times. Names are those of autograd's nodes.
+struct SavedStorage {
+  size_t number;  // Storages are numbered in the order that the step first saved them.
+  size_t nbytes;
+  c10::DimVector shape;
+  c10::ScalarType dtype;
+  Reason reason;      // Why it stayed, for as long as it did.
+  const char* maker;  // Null if autograd did not see it made.
+  const char* reader = nullptr;
+  uint64_t reader_number = 0;
+  Fate fate = Fate::kKept;
+  size_t let_go_at = SIZE_MAX;  // How many had been saved when all others had let go of it.
+};
+
+// The time from one decision point to the next.
+struct Interval {
+  double end_seconds = 0;
+  Phase phase = Phase::kForward;
+  size_t number = 0;  // Of the storage that was last saved or read.
+  size_t peak_bytes = 0;
+  size_t saved_bytes = 0;   // Saved activations in memory, at its start.
+  int64_t freed_bytes = 0;  // How much more plain autograd would have had in memory.
+  int64_t held_bytes = 0;   // Tensors at its end that are unsaved, or that others hold too.
+};
+
+// Its lists have a bound, so a step that never ends cannot fill the memory. Its totals are exact.
+struct StepFacts {
+  // The peak is `peak.peak_bytes`, or lies between this and that.
+  size_t certain_peak_bytes = 0;
+  // What it would have been if nothing had left memory, and if all that can had.
+  size_t plain_peak_bytes = 0, least_peak_bytes = 0;
+  size_t stranded_bytes = 0;  // When the allocator held the most that it could not give back.
+  std::optional<size_t> limit_bytes;
+  // The least memory that was not saved activations. A step is first noticed at a save, and by then
+  // a compiled model has run its whole forward pass, so the memory then can be far too high.
+  size_t state_bytes = 0;
+  Interval peak;
+  std::string peak_op;
+  std::array<size_t, 3> bytes_by_fate{};
+  size_t count = 0, small_count = 0, small_bytes = 0;
+  size_t failed_write_bytes = 0;  // They count as offloaded here, though they stayed.
+  std::vector<std::shared_ptr<SavedStorage>> storages;  // All of them, or else the largest.
+  std::vector<Interval> timeline;                       // Neighbours are merged if need be.
+  bool uses_checkpointing = false;
+  double disk_seconds = 0, replay_seconds = 0;
+  std::shared_ptr<WaitTimer> waits;  // Null unless copies run on a stream of their own.
+};
+
+// The fields of `DeviceStep` in offload/_facts.py.
+py::dict describe_step(c10::Device device, const StepFacts& step);
+
+}  // namespace tse::offload
