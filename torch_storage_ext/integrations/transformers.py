@@ -8,8 +8,9 @@ user's callbacks only after the loggers have written.
 
 So while training lasts, the callback wraps three methods on the trainer object. `training_step`
 runs inside the budget's block, `_prepare_inputs` steps out of that block, and `log` adds the
-figures. The model is never touched. If training fails between two steps, the wrappers stay on the
-trainer until it next trains. That is harmless, because they hold no block open.
+figures. With `chunk_loss`, a fourth runs `compute_loss` inside `chunked_loss`, which has hooks on
+the model for that long. If training fails between two steps, the wrappers stay on the trainer until
+it next trains. That is harmless, because they hold no block open.
 
 Events are not given the trainer, so the callback finds it on the call stack of `on_train_begin`.
 """
@@ -17,15 +18,47 @@ Events are not given the trainer, so the callback finds it on the call stack of 
 import functools
 import inspect
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from torch_storage_ext.integrations._loss.block import cannot_chunk, chunking
+from torch_storage_ext.integrations._settings import explain_settings, refuse_unchunkable_settings
 from torch_storage_ext.integrations._shared import BudgetCallback, BudgetOrLimit, logger
+from torch_storage_ext.offload._arguments import flag
 
-__all__ = ["MemoryBudgetCallback"]
+__all__ = ["MemoryBudgetCallback", "chunked_loss"]
+
+
+@contextmanager
+def chunked_loss(model: nn.Module) -> Iterator[None]:
+    """A block in which a language model runs its output head and its loss a few tokens at a time.
+
+    >>> import transformers
+    >>> from torch_storage_ext import MemoryBudget
+    >>> config = transformers.GPT2Config(n_embd=32, n_head=2, n_layer=1)
+    >>> model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(1000, (2, 64))
+    >>> budget = MemoryBudget("20GiB")
+    >>> with budget, chunked_loss(model):
+    ...     loss = model(tokens, labels=tokens).loss
+    >>> loss.backward()
+
+    The loss and the gradients are the model's own, up to rounding. Chunks are as large as the
+    enclosing `MemoryBudget` has room for. The logits are computed in full only if some code reads
+    them. After the block, the model is as it was.
+
+    Args:
+        model: A transformers model with a linear output head, or a wrapper of one, such as PEFT's
+            or `DistributedDataParallel`.
+
+    Raises:
+        RuntimeError: If the model's loss cannot be chunked. The message says why.
+    """
+    with chunking(model):
+        yield
 
 
 class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
@@ -36,13 +69,17 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     Args:
         budget: A limit, as `MemoryBudget` takes it, or a ready `MemoryBudget` or
             `ActivationOffloader`. None uses most of what the device can give.
+        chunk_loss: Whether the output head and the loss run a few tokens at a time, as in
+            `chunked_loss`. It changes rounding.
 
     Attributes:
         budget: The `MemoryBudget` or `ActivationOffloader`, for its `report()` and `stats`.
     """
 
-    def __init__(self, budget: BudgetOrLimit = None) -> None:
+    def __init__(self, budget: BudgetOrLimit = None, *, chunk_loss: bool = False) -> None:
         super().__init__(budget)
+        self._chunks_loss = flag("chunk_loss", chunk_loss)
+        self._has_chunked = False
         self._wrappers = ExitStack()  # Closing it restores the trainer's methods.
         self._has_run_a_step = False
         self._thread_in_block: int | None = None
@@ -62,7 +99,12 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
                 "threads of their own. Start one process for each GPU, as torchrun does."
             )
         trainer = _calling_trainer(self)
-        self._has_run_a_step = False
+        if self._chunks_loss:
+            refuse_unchunkable_settings(args)
+            self._wrap(trainer, "compute_loss", self._compute_loss)
+        if state.is_world_process_zero:
+            explain_settings(trainer.args, trainer.model)
+        self._has_run_a_step = self._has_chunked = False
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "_prepare_inputs", self._prepare_inputs)
         self._wrap(trainer, "log", self._log)
@@ -74,6 +116,10 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             raise RuntimeError(
                 "MemoryBudgetCallback has had no effect, because this trainer does not call its "
                 "training_step method. Put `with budget:` around its forward pass instead."
+            )
+        if self._chunks_loss and not self._has_chunked:
+            raise cannot_chunk(
+                kwargs["model"], "this trainer does not call its compute_loss method"
             )
         if state.is_world_process_zero:
             self._advice.consider(self.budget, kwargs["model"])
@@ -102,6 +148,16 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             return prepare(*args, **kwargs)
         finally:
             self._enter_block()
+
+    def _compute_loss(
+        self, compute_loss: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any
+    ) -> Any:
+        with chunking(model) as blocks:
+            result = compute_loss(model, *args, **kwargs)
+            # The trainer may have computed the loss itself, from the model's logits.
+            blocks[0].require_chunked_loss()
+        self._has_chunked = True
+        return result
 
     def _enter_block(self) -> None:
         self._block.enter_context(self.budget)

@@ -1,0 +1,178 @@
+"""`chunk_loss=True` in trainers and on several ranks. The oracle is a run without it."""
+
+import contextlib
+import socket
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+from trl.kernels import ChunkedLogProbFunction
+
+from integrations.checks import lean_budget
+from integrations.language_models import LogitsWatch, assert_close
+from integrations.test_transformers import (
+    WORDS,
+    assert_trainer_is_as_it_was,
+    losses,
+    make_trainer,
+    quick_garbage_collection,  # noqa: F401
+    train,
+)
+from support import ROOT, run_python
+from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
+
+pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|trl|peft|datasets|torch)")
+# Adam would hide a gradient of the wrong size, and so would clipping.
+SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0, "max_steps": 2}
+
+
+def chunking_callback(folder):
+    return MemoryBudgetCallback(lean_budget(folder), chunk_loss=True)
+
+
+def assert_nothing_is_patched(trainer, callback):
+    assert_trainer_is_as_it_was(trainer, callback.budget)
+    assert "compute_loss" not in vars(trainer)
+    assert "apply" not in vars(ChunkedLogProbFunction)
+
+
+def own_loss(outputs, labels, num_items_in_batch):
+    logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1)
+    return total / num_items_in_batch
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "tolerance"),
+    [
+        ("Trainer", {}, 1e-4),
+        ("Trainer", {"bf16": True}, 2e-2),
+        ("SFT", {}, 1e-4),
+        ("SFT", {"lora": True, "loss_type": "dft", "gradient_checkpointing": False}, 1e-4),
+        ("DPO", {}, 1e-3),
+        ("GRPO", {"eval_strategy": "no"}, 1e-3),
+    ],
+    ids=["Trainer", "Trainer-autocast", "SFT", "SFT-LoRA-DFT", "DPO", "GRPO"],
+)
+def test_same_weights_through_accumulation_and_evaluation(kind, settings, tolerance, tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, **SGD, **settings}
+    plain, callback = train(kind, tmp_path, **settings), chunking_callback(tmp_path)
+    trainer = train(kind, tmp_path, callback, **settings)
+    assert_close(trainer.model.state_dict(), plain.model.state_dict(), tolerance)
+    assert losses(trainer) == pytest.approx(losses(plain), rel=tolerance)
+    for name in ("entropy", "mean_token_accuracy"):
+        entries = [each.state.log_history[0].get(name, 0) for each in (trainer, plain)]
+        assert entries[0] == pytest.approx(entries[1], rel=tolerance)
+    assert_nothing_is_patched(trainer, callback)
+
+
+def test_cross_entropy_in_compute_loss_func_is_chunked_too(tmp_path):
+    weights = []
+    for callbacks in ([], [chunking_callback(tmp_path)]):
+        trainer = make_trainer("Trainer", tmp_path, callbacks, **SGD)
+        trainer.compute_loss_func = own_loss
+        trainer.train()
+        weights.append(trainer.model.state_dict())
+    assert_close(*weights, 1e-4)
+
+
+def test_metrics_get_the_right_logits(tmp_path):
+    seen = []
+    for callbacks in ([], [chunking_callback(tmp_path)]):
+        trainer = make_trainer("Trainer", tmp_path, callbacks, eval_strategy="epoch", **SGD)
+        trainer.compute_metrics = lambda result: seen.append(result.predictions) or {}
+        trainer.train()
+    assert seen[1] == pytest.approx(seen[0], abs=1e-5)
+
+
+def test_trls_tiles_shrink_under_a_tight_limit(tmp_path):
+    widest = []
+    for callback in (MemoryBudgetCallback(), chunking_callback(tmp_path)):
+        trainer = make_trainer("SFT", tmp_path, [callback], max_steps=1)
+        trainer.model.resize_token_embeddings(words := len(WORDS) + 37, mean_resizing=False)
+        with LogitsWatch(words) as watch:
+            trainer.train()
+        widest.append(watch.most_tokens)
+    assert widest[0] > 0 == widest[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("label_smoothing_factor", 0.1, "label_smoothing_factor"),
+        ("torch_compile", True, "torch_compile=True"),
+        ("_n_gpu", 2, "DataParallel"),
+    ],
+)
+def test_setting_that_cannot_be_served_is_refused_at_once(name, value, cause, tmp_path):
+    callback = chunking_callback(tmp_path)
+    trainer = make_trainer("Trainer", tmp_path, [callback])
+    setattr(trainer.args, name, value)
+    with pytest.raises(ValueError, match=f"chunk_loss=True cannot be used with {cause}"):
+        trainer.train()
+    assert_nothing_is_patched(trainer, callback)
+
+
+def test_loss_that_reads_all_the_logits_is_refused_before_any_gradient(tmp_path):
+    callback = chunking_callback(tmp_path)
+    trainer = make_trainer("Trainer", tmp_path, [callback])
+    trainer.compute_loss_func = lambda outputs, *_, **__: outputs.logits.logsumexp(-1).mean()
+    with pytest.raises(RuntimeError, match="`logsumexp` needs all the logits"):
+        trainer.train()
+    assert all(each.grad is None for each in trainer.model.parameters())
+    assert_nothing_is_patched(trainer, callback)
+
+
+def test_trainer_that_never_calls_compute_loss_is_refused(tmp_path):
+    trainer = make_trainer("Trainer", tmp_path, [chunking_callback(tmp_path)])
+    trainer.training_step = lambda model, inputs, count: model(**inputs).loss.detach()
+    with pytest.raises(RuntimeError, match="does not call its compute_loss"):
+        trainer.train()
+
+
+def test_flag_must_be_a_bool():
+    with pytest.raises(TypeError, match="chunk_loss"):
+        MemoryBudgetCallback(chunk_loss=128)
+
+
+def test_ranks_with_different_chunks_get_plain_gradients(tmp_path):
+    process = run_python(
+        *(ROOT / "test" / "integrations" / "chunked_ranks.py", tmp_path),
+        env={"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"},
+    )
+    assert process.stdout.count(": same") == (18 if torch.__version__ >= "2.7" else 6)
+
+
+class TestSettingsThatLimitTheBudget:
+    def lines(self, caplog, trainer):
+        trainer.train()
+        return [each.message for each in caplog.records if "torch_storage_ext" in each.name]
+
+    def test_none(self, caplog, tmp_path):
+        callbacks = [MemoryBudgetCallback(lean_budget(tmp_path))]
+        assert not self.lines(caplog, make_trainer("SFT", tmp_path, callbacks, max_steps=1))
+
+    def test_torch_compile(self, caplog, tmp_path):
+        trainer = make_trainer("Trainer", tmp_path, [MemoryBudgetCallback()])
+        trainer.args.torch_compile = True  # Too late to compile anything, which would be slow.
+        (line,) = self.lines(caplog, trainer)
+        assert line.startswith("With torch_compile=True")
+
+    @pytest.mark.parametrize("is_set_on_the_model", [False, True])
+    def test_checkpointings_own_offload(self, is_set_on_the_model, caplog, monkeypatch, tmp_path):
+        monkeypatch.setattr(  # It would pin memory, which needs an accelerator.
+            transformers.modeling_utils, "save_on_cpu", lambda **_: contextlib.nullcontext()
+        )
+        settings = {
+            "gradient_checkpointing": True,
+            "gradient_checkpointing_kwargs": {"offload": True},
+        }
+        callbacks = [MemoryBudgetCallback(lean_budget(tmp_path))]
+        trainer = make_trainer(
+            "Trainer", tmp_path, callbacks, **({} if is_set_on_the_model else settings)
+        )
+        if is_set_on_the_model:
+            trainer.model.activation_checkpointing_enable(offload=True)
+        (line,) = self.lines(caplog, trainer)
+        assert line.startswith("With checkpointing's offload=True")
