@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-import hardware  # noqa: F401 (it puts the simulated device on the path)
+from hardware import Hardware
 from sim_device import llama, stacks
 
 BUILDERS = {**stacks.STACKS, "compiled_inside": stacks.compiled_inside_checkpoint}
@@ -25,9 +25,9 @@ class Run(NamedTuple):
 
 
 class StackBench:
-    """One model and batch. Peaks are above `resident_bytes`, which has its weights and gradients."""
+    """One model and batch. Peaks are above `resident_bytes`, the weights and gradients."""
 
-    def __init__(self, hardware, name, layers=None):
+    def __init__(self, hardware: Hardware, name, layers=None):
         self.hardware = hardware
         self.settings = {"min_bytes": llama.MIN_BYTES} if hardware.simulated else {}
         warnings.filterwarnings("ignore", "MemoryBudget could not keep")  # The peak shows that.

@@ -4,8 +4,8 @@
         [--shares 0.12 0.16] [--checkpointing on off] [--json FILE]
 
 A limit is given as a share of plain training's peak, or as a way: 0 is 1.05 times checkpointing's
-peak, and 1 is plain training's. Peaks are the highest of all steps, above the weights and gradients.
-"Lost" is the share of checkpointing's lost time that remains.
+peak, and 1 is plain training's. Peaks are the highest of all steps, above the weights and
+gradients. "Lost" is the share of checkpointing's lost time that remains.
 """
 
 import argparse

@@ -44,7 +44,7 @@ py::list steps(Engine& engine, bool fullest) {
 }  // namespace
 
 void add_engine(PyObject* module) {
-  const auto scope = py::reinterpret_borrow<py::module_>(module);
+  auto scope = py::reinterpret_borrow<py::module_>(module);
   py::class_<Engine, std::shared_ptr<Engine>>(scope, "Engine", py::module_local())
       .def(py::init<py::object>())
       .def("is_open", &Engine::is_open)
@@ -52,6 +52,9 @@ void add_engine(PyObject* module) {
       .def("synchronize", &Engine::synchronize)
       .def("steps", &steps)
       .def("pack_hook", &pack_hook);
+  scope.def("spare_bytes", [](py::handle device) {
+    return Engine::spare_bytes(device.cast<c10::Device>());
+  });
   add_functions(
       module,
       {

@@ -1,10 +1,10 @@
 """What the callbacks have in common."""
 
 import logging
-from contextlib import ExitStack
 
 from torch import nn
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch.modules import is_checkpoint_wrapper
 from torch_storage_ext.offload import ActivationOffloader, MemoryBudget, StepReport
 from torch_storage_ext.offload._arguments import format_bytes
@@ -22,7 +22,17 @@ class BudgetCallback:
     def __init__(self, budget: BudgetOrLimit = None) -> None:
         self.budget = budget if isinstance(budget, Budget) else MemoryBudget(budget)
         self._advice = CheckpointingAdvice()
-        self._block = ExitStack()  # Holds the budget's `with` block while that is open.
+        self._block: _C.Block | None = None
+
+    def _new_block(self) -> _C.Block:
+        """A native block, which Ctrl-C cannot leave half open or half closed."""
+        self._block = _C.Block(self.budget)
+        return self._block
+
+    def _close_block(self) -> None:
+        if self._block is not None:
+            self._block.close()
+            self._block = None
 
     def _last_step_metrics(self) -> dict[str, int]:
         report = _last_report(self.budget)

@@ -27,21 +27,22 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
     ) -> None:
         # The block spans the whole batch, because LBFGS and manual optimization run several
         # forward and backward passes in one.
-        self._block.enter_context(self.budget)
+        self._close_block()
+        self._new_block().open()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._block.close()
+        self._close_block()
         if not trainer.barebones and (metrics := self._last_step_metrics()):
             pl_module.log_dict({name: float(value) for name, value in metrics.items()})
         if trainer.is_global_zero:
             self._advice.consider(self.budget, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._block.close()  # A batch that cuts its epoch short has no on_train_batch_end.
+        self._close_block()  # A batch that cuts its epoch short has no on_train_batch_end.
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._block.close()
+        self._close_block()

@@ -132,22 +132,26 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_run_a_step = True
         try:
-            with self._block:
-                self._enter_block()
+            self._thread_in_block = threading.get_ident()
+            with self._new_block():
                 return training_step(*args, **kwargs)
         except BaseException:
             self._wrappers.close()  # There will be no on_train_end.
             raise
+        finally:
+            self._block = None
 
     def _prepare_inputs(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Leaves the block. Trainers like GRPO generate here, and it would slow each small op."""
-        if self._thread_in_block != threading.get_ident():
+        block = self._block
+        if block is None or self._thread_in_block != threading.get_ident():
             return prepare(*args, **kwargs)
-        self._block.close()
+        self._close_block()
         try:
             return prepare(*args, **kwargs)
         finally:
-            self._enter_block()
+            self._block = block
+            block.open()
 
     def _compute_loss(
         self, compute_loss: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any
@@ -158,11 +162,6 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             blocks[0].require_chunked_loss()
         self._has_chunked = True
         return result
-
-    def _enter_block(self) -> None:
-        self._block.enter_context(self.budget)
-        self._block.callback(setattr, self, "_thread_in_block", None)
-        self._thread_in_block = threading.get_ident()
 
     def _log(
         self, write: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any

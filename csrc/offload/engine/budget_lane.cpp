@@ -136,14 +136,7 @@ void BudgetLane::balance(Phase phase, const Records& wanted) {
     wanted_bytes +=
         record->state() == State::kDropped || record->state() == State::kAway ? record->nbytes : 0;
   }
-  for (;;) {
-    offer_units(/*all=*/false);
-    const plan::Move move = planner_.next_move(level(), *this, wanted_bytes, working_bytes);
-    if (move.kind == plan::Move::Kind::kDone) {
-      break;
-    }
-    make(move);
-  }
+  make_moves(wanted_bytes, working_bytes);
   if (ledger->device.is_cpu() && planner_.limit_bytes() > 0) {
     // The arena's free pages are resident too.
     const size_t room =
@@ -152,6 +145,25 @@ void BudgetLane::balance(Phase phase, const Records& wanted) {
       arena::trim(room);
     }
   }
+}
+
+void BudgetLane::make_moves(size_t wanted_bytes, size_t working_bytes) {
+  for (;;) {
+    offer_units(/*all=*/false);
+    const plan::Move move = planner_.next_move(level(), *this, wanted_bytes, working_bytes);
+    if (move.kind == plan::Move::Kind::kDone) {
+      break;
+    }
+    make(move);
+  }
+}
+
+size_t BudgetLane::spare_bytes() {
+  open_step();
+  decide({Phase::kForward, uint64_t(this)});
+  make_moves(0, planner_.bytes_to_make_spare());
+  depart();
+  return planner_.spare_bytes(level());
 }
 
 bool BudgetLane::admits(const Prefetcher& prefetcher, const Prefetcher::Request& request) {

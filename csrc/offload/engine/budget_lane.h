@@ -21,6 +21,8 @@ class BudgetLane final : public Lane, private plan::Units {
   double forward_seconds() const override {
     return planner_.forward_seconds();
   }
+  // See `spare_bytes` in offload/_room.py.
+  size_t spare_bytes();
 
  private:
   std::optional<size_t> on_step_begun() override;
@@ -34,6 +36,7 @@ class BudgetLane final : public Lane, private plan::Units {
   // Null if there is no such unit, or it cannot be evicted now.
   std::shared_ptr<Unit> unit_numbered(plan::UnitId unit) const;
   void offer_units(bool all);
+  void make_moves(size_t wanted_bytes, size_t working_bytes);
   void make(const plan::Move& move);
   void note_stream();
 

@@ -6,6 +6,7 @@
 
 #include "budget_lane.h"
 #include "offload/base/python_calls.h"
+#include "offload/base/streams.h"
 #include "offload/core/backward_pass.h"
 #include "offload/core/originals.h"
 #include "offload/memory/arena.h"
@@ -168,6 +169,15 @@ void Engine::synchronize() {
   for (const auto& lane : live_lanes()) {
     lane->synchronize();
   }
+}
+
+std::optional<size_t> Engine::spare_bytes(c10::Device device) {
+  const auto engine = std::static_pointer_cast<Engine>(innermost_listener());
+  const auto lane =
+      engine ? engine->lane_for(
+                   device.has_index() || device.is_cpu() ? device : current_stream(device).device())
+             : nullptr;
+  return lane ? std::optional(static_cast<BudgetLane&>(*lane).spare_bytes()) : std::nullopt;
 }
 
 std::unique_ptr<Packed> Engine::pack(py::handle object) {

@@ -47,6 +47,8 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   bool is_entered() const;
 
   void synchronize();
+  // Asks the innermost budget whose block this thread is in. Nothing if there is none.
+  static std::optional<size_t> spare_bytes(c10::Device device);
 
   std::unique_ptr<Packed> pack(py::handle tensor);
   static at::Tensor unpack(const Packed& packed);

@@ -67,14 +67,15 @@ class Lane {
   void send_away(Record& record, double due_seconds = 0);
   // It reads the gauge again if the lane has freed or loaded anything since the last time.
   plan::Level level();
-  Journal::Reading take_reading();
+  // The lane has finished acting.
+  void depart();
 
   Gauge gauge_;
   Outbox outbox_;
   bool step_is_open_ = false;
 
  private:
-  void depart();
+  Journal::Reading take_reading();
   // The bytes of records that count as away, but whose storages are still in memory.
   size_t leaving_bytes() const;
 

@@ -36,6 +36,10 @@ constexpr double kShareAfterFailure = 0.75;
 constexpr size_t kSavesThatShowTheSize = 8;
 constexpr double kSameSizeShare = 0.9;
 
+// Work that sizes itself, as a chunked loss does, gets this share of the room when memory is short.
+// More would evict activations, which costs more than larger chunks gain.
+constexpr double kShareOfRoomOnRequest = 0.125;
+
 // Forecasts ---------------------------------------------------------------------------------------
 
 // A jump is remembered for between one and two times this many steps. It has to outlast an

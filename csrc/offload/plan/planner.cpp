@@ -151,9 +151,13 @@ Planner::Pressure Planner::pressure(
                                                                               : Pressure::kNone;
 }
 
+size_t Planner::excess_bytes() const {
+  const size_t nbytes = less_by(outlook_.plain_peak_bytes(), aim_bytes());
+  return double(nbytes) >= kForecastErrorShare * double(room_bytes()) ? nbytes : 0;
+}
+
 bool Planner::expects_to_fit() const {
-  return outlook_.has_seen_a_step() && !step_.is_short &&
-         outlook_.plain_peak_bytes() <= aim_bytes();
+  return outlook_.has_seen_a_step() && !step_.is_short && room_bytes() > 0 && excess_bytes() == 0;
 }
 
 bool Planner::records_ops() const {
@@ -280,11 +284,8 @@ Move Planner::relieve(const Level& level, Units& units, Pressure pressure) {
 }
 
 Move Planner::copy_early(const Level& level, Units& units) {
-  const size_t spared_bytes = aim_bytes() + (traits_.is_accelerator ? 0 : outlook_.cheap_bytes());
-  const size_t excess_bytes = less_by(outlook_.plain_peak_bytes(), spared_bytes);
   const bool is_forecast =
-      step_.copied_bytes<excess_bytes&& double(excess_bytes)> kForecastErrorShare *
-      double(room_bytes());
+      step_.copied_bytes + (traits_.is_accelerator ? 0 : outlook_.cheap_bytes()) < excess_bytes();
   const bool is_needed =
       is_forecast || (step_.is_short && (traits_.is_accelerator || !outlook_.has_seen_a_step()));
   if (!is_needed) {
@@ -317,6 +318,15 @@ Move Planner::copy_early(const Level& level, Units& units) {
     return {};
   }
   return copy(*offer);
+}
+
+size_t Planner::bytes_to_make_spare() const {
+  return size_t(kShareOfRoomOnRequest * double(room_bytes()));
+}
+
+size_t Planner::spare_bytes(const Level& level) const {
+  const size_t free_bytes = less_by(aim_bytes(), level.used_bytes + level.stranded_bytes);
+  return step_.is_short ? std::min(free_bytes, bytes_to_make_spare()) : free_bytes;
 }
 
 bool Planner::is_time_for(const Fetch& fetch) const {

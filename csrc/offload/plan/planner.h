@@ -57,6 +57,9 @@ class Planner {
   // `working_bytes` more while it does.
   Move next_move(
       const Level& level, Units& units, size_t wanted_bytes = 0, size_t working_bytes = 0);
+  // For work that sizes itself: how much room to make for it, and then how much it may take.
+  size_t bytes_to_make_spare() const;
+  size_t spare_bytes(const Level& level) const;
   // Whether a prefetch is worth a look yet. This does not need its `rise_bytes`.
   bool is_time_for(const Fetch& fetch) const;
   // `kFetch` if the prefetch is to start, `kDone` if it is to wait, or a move that makes room.
@@ -105,6 +108,8 @@ class Planner {
 
   size_t room_bytes() const;
   size_t margin_bytes() const;
+  // By how much plain autograd is forecast to pass the aim.
+  size_t excess_bytes() const;
   bool keeps_pace_with_checkpointing() const;
   bool is_over_soft_bound(const Level& level, size_t extra_bytes) const;
   Pressure pressure(const Level& level, size_t wanted_bytes, size_t working_bytes) const;

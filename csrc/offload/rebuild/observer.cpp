@@ -188,6 +188,10 @@ void stop_observing(const OpListener* listener) {
   }
 }
 
+std::shared_ptr<OpListener> innermost_listener() {
+  return observed.listeners.empty() ? nullptr : observed.listeners.back().listener.lock();
+}
+
 void rethrow_observer_error() {
   if (observed.error) {
     std::rethrow_exception(std::exchange(observed.error, nullptr));

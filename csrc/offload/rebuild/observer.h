@@ -63,6 +63,9 @@ class OpListener {
 void start_observing(const std::shared_ptr<OpListener>& listener);
 void stop_observing(const OpListener* listener);
 
+// Null if this thread is not being observed.
+std::shared_ptr<OpListener> innermost_listener();
+
 // An error cannot pass through torch's callbacks. It is kept for the thread that it happened on,
 // which must call this at each save, at each read and at the end of its block.
 void rethrow_observer_error();
