@@ -14,7 +14,7 @@ py::object pack_hook(std::shared_ptr<Engine> engine) {
   return offload::make_callable([engine](c10::ArrayRef<PyObject*> arguments) {
     TORCH_CHECK_TYPE(arguments.size() == 1, "a pack hook takes one tensor");
     to_tensor(arguments[0], "tensor");
-    return Packed::to_python(engine->pack(arguments[0]));
+    return Packed::to_python(engine->pack(THPVariable_Unpack(arguments[0])));
   });
 }
 
@@ -22,8 +22,8 @@ PyObject* py_keep_hook(PyObject* const* args) {
   to_tensor(args[0], "tensor");
   offload::wrap_readers_of_saved_tensors();
   const at::Tensor& tensor = THPVariable_Unpack(args[0]);
-  std::unique_ptr<Packed> packed(
-      new Packed{{tensor, compat::is_saved_by_its_maker(tensor), {}}, {}, {}, nullptr, nullptr});
+  auto packed =
+      std::make_unique<Packed>(tensor, compat::is_saved_by_its_maker(tensor), Packed::Listings());
   return Packed::to_python(std::move(packed)).release().ptr();
 }
 
@@ -33,7 +33,7 @@ PyObject* py_unpack_hook(PyObject* const* args) {
 
 py::list steps(Engine& engine, bool fullest) {
   py::list steps;
-  for (const auto& lane : engine.live_lanes()) {
+  for (const auto& lane : engine.lanes.all()) {
     if (const auto step = fullest ? lane->journal->fullest_step() : lane->journal->last_step()) {
       steps.append(offload::describe_step(lane->ledger->device, *step));
     }

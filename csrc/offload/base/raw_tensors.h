@@ -41,6 +41,12 @@ inline bool is_plain_dense(const at::Tensor& tensor) {
 // Whether it is an `nn.Parameter`, or a view of one. This needs the GIL.
 bool is_parameter(const at::Tensor& tensor);
 
+// 0 for an inference tensor.
+inline int64_t version_of(const at::Tensor& tensor) {
+  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
 // Null for a tensor that has none.
 inline const c10::Storage& storage_under(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage();

@@ -3,22 +3,16 @@
 #include "offload/base/raw_tensors.h"
 
 namespace tse::offload {
-namespace {
-
-int64_t version_of(const at::Tensor& tensor) {
-  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
-}
-
-}  // namespace
-
 SavedTensor::SavedTensor(const at::Tensor& tensor, bool result, Listings listings)
     : is_result(result),
       device(tensor.device()),
       version_(version_of(tensor)),
       listings_(std::move(listings)) {
   if (listings_.empty()) {
-    kept_ = is_result ? tensor.tensor_data() : tensor;
+    kept_ = !is_result ? tensor
+            : is_plain_dense(tensor)
+                ? alias_on(*tensor.unsafeGetTensorImpl(), storage_under(tensor))
+                : tensor.tensor_data();
   } else if (is_result && is_plain_dense(tensor)) {
     held_ = HeldTensor::data_of(tensor, listings_[0].record());
   } else {
@@ -35,11 +29,15 @@ Records SavedTensor::records() const {
 }
 
 bool SavedTensor::was_modified() const {
-  return version_of(held_ ? held_->peek() : kept_) != version_;
+  return version_of(peek()) != version_;
 }
 
-at::Tensor SavedTensor::unpack(bool reader_is_trusted) const {
-  at::Tensor tensor = held_ ? held_->read(reader_is_trusted) : kept_;
+at::Tensor SavedTensor::read(bool reader_is_trusted) const {
+  return held_ ? held_->read(reader_is_trusted) : kept_;
+}
+
+void SavedTensor::require_unmodified() const {
+  const at::Tensor& tensor = peek();
   // Programs match on the start of autograd's message.
   TORCH_CHECK(
       version_of(tensor) == version_,
@@ -52,7 +50,6 @@ at::Tensor SavedTensor::unpack(bool reader_is_trusted) const {
       "; expected version ",
       version_,
       " instead. To find the op that saved it, run under torch.autograd.set_detect_anomaly(True).");
-  return tensor;
 }
 
 }  // namespace tse::offload

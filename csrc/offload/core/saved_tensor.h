@@ -16,9 +16,15 @@ class SavedTensor {
   SavedTensor(const SavedTensor&) = delete;
 
   Records records() const;
+  // For its metadata only, as it may be hollow.
+  const at::Tensor& peek() const {
+    return held_ ? held_->peek() : kept_;
+  }
   bool was_modified() const;
+  // Raises as plain autograd does.
+  void require_unmodified() const;
   // See Note [Handing a storage back] for who may be trusted.
-  at::Tensor unpack(bool reader_is_trusted) const;
+  at::Tensor read(bool reader_is_trusted) const;
 
   const bool is_result;
   const c10::Device device;

@@ -1,26 +1,11 @@
 // The saved-tensor hooks behind `ActivationOffloader` and `MemoryBudget`.
 #pragma once
 
-#include "lane.h"
-#include "offload/core/saved_tensor.h"
+#include "lanes.h"
 #include "offload/rebuild/observer.h"
-#include "offload/tiers/host_tier.h"
+#include "packed.h"
 
 namespace tse::offload {
-
-class Engine;
-
-// What the pack hook returns. Autograd owns this, and this owns all else.
-struct Packed {
-  static py::object to_python(std::unique_ptr<Packed> packed);
-  static const Packed& from_python(py::handle object);
-
-  SavedTensor saved;
-  c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
-  plan::Site site;
-  std::shared_ptr<Engine> engine;  // Null for a tensor that was kept with no engine's knowledge.
-  std::shared_ptr<void> arena_lease;
-};
 
 // Sorts saved tensors by kind, and tells each device's lane of saves, reads and ops.
 //
@@ -50,46 +35,45 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   // Asks the innermost budget whose block this thread is in. Nothing if there is none.
   static std::optional<size_t> spare_bytes(c10::Device device);
 
-  std::unique_ptr<Packed> pack(py::handle tensor);
+  // How a save inside a checkpointed region differs from others.
+  struct InRegion {
+    compat::NodeKey node;  // The one of the first run.
+    double forward_seconds;
+    bool is_second_run;
+  };
+  std::unique_ptr<Packed> pack(
+      const at::Tensor& tensor, std::optional<InRegion> in_region = std::nullopt);
+  // A save is followed by a decision point. `pack` has it, unless the save is in a region.
+  void decide_after(const at::Tensor& saved);
   static at::Tensor unpack(const Packed& packed);
 
-  std::vector<std::shared_ptr<Lane>> live_lanes();
+  Lanes lanes;
 
  private:
-  // A lane is null if its device's activations all stay.
-  using Lanes = std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::shared_ptr<Lane>>;
   struct Pass {
+    // Null for a lane that was made after the pass began.
+    std::shared_ptr<Prefetcher> prefetcher_of(const Lane& lane) const;
+
     BackwardOrder order;
     std::vector<std::pair<std::shared_ptr<Lane>, std::shared_ptr<Prefetcher>>> prefetchers;
   };
+  struct Sorting;
 
   void on_op(OpCall& call) override;
+  void on_inner_op(c10::Device device) override;
 
-  // What a save comes to: one entry for a storage, and several for a wrapper.
-  struct Sorted {
-    SavedTensor::Listings listings;
-    c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
-  };
-  void sort(py::handle object, const at::Tensor& tensor, Sorted& sorted);
-  void sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorted& sorted);
+  void sort(const at::Tensor& tensor, Sorting& sorting);
+  void sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorting& sorting);
 
   // Null outside a backward pass.
   std::shared_ptr<Pass> current_pass();
   void end_pass(int id, bool succeeded);
-
-  const Lanes& lanes();
-  std::shared_ptr<Lane> existing_lane(c10::Device device);
-  std::shared_ptr<Lane> lane_for(c10::Device device);
-  std::shared_ptr<Tier> make_tier(c10::Device device, std::shared_ptr<Listener> listener);
-  bool has_accelerator_lane() const;
 
   const py::object setup_;
   const Stats stats_;
   const size_t min_bytes_;
   const bool is_budget_, is_cpu_only_;
   Birthplace birthplace_;
-  Lanes lanes_;
-  std::shared_ptr<HostMemory> host_;
   std::map<int, std::shared_ptr<Pass>> passes_;
   size_t saves_ = 0, open_blocks_ = 0;
 };

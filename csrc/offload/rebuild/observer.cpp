@@ -1,7 +1,6 @@
 #include "observer.h"
 
 #include "offload/base/raw_tensors.h"
-#include "python/finalizer.h"
 
 namespace tse::offload {
 namespace {
@@ -12,11 +11,14 @@ struct Subscription {
   const OpListener* address;
   std::weak_ptr<OpListener> listener;
   size_t hooks_depth;  // With the listener's own saved-tensor hooks on top.
+  int pass_id;
+  std::shared_ptr<CallAuditor> auditor;
 };
 
 struct ObservedThread {
   std::vector<Subscription> listeners;
-  at::CallbackHandle callback = 0;
+  at::CallbackHandle callback = 0, range_callback = 0;
+  size_t auditors = 0;
   Inside inside = Inside::kNothing;
   std::exception_ptr error;
 };
@@ -27,6 +29,10 @@ thread_local ObservedThread observed;
 struct CallContext final : at::ObserverContext {
   OpCall call;
   ObservedThread* thread = &observed;
+  const OpInfo* op = nullptr;
+  bool is_reported = false;
+  Inside outer = observed.inside;
+  Intent outer_intent = Intent::kWrite;
 };
 
 // torch only logs an exception from a callback, so it waits for `rethrow_observer_error`.
@@ -83,14 +89,54 @@ std::shared_ptr<Value> announce_write(const c10::IValue& argument) {
   return overwritten;
 }
 
+bool is_observing() {
+  return !observed.listeners.empty() && !OwnOps::are_running() &&
+         compat::backward_pass_id() == observed.listeners.back().pass_id;
+}
+
+template <typename Visit>
+void for_each_auditor(Visit visit) {
+  for (size_t i = 0; observed.auditors > 0 && i < observed.listeners.size(); ++i) {
+    if (const Subscription& each = observed.listeners[i];
+        each.auditor && each.pass_id == compat::backward_pass_id()) {
+      visit(*each.auditor);
+    }
+  }
+}
+
+// An accelerator, if one of the tensors is on one.
+std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> values) {
+  std::optional<c10::Device> device;
+  for_each_tensor(values, [&](const at::Tensor& tensor) {
+    device = device && !device->is_cpu() ? device : tensor.device();
+  });
+  return device;
+}
+
+void announce_writes(const OpInfo& op, c10::ArrayRef<c10::IValue> inputs, OpCall& call) {
+  const bool updates_statistics = op.training_argument && inputs[*op.training_argument].toBool();
+  if (!updates_statistics && op.written_arguments.empty()) {
+    return;
+  }
+  with_gil_and_errors_deferred([&] {
+    if (updates_statistics) {
+      announce_write(inputs[*op.training_argument - 2]);
+      announce_write(inputs[*op.training_argument - 1]);
+    }
+    for (const size_t index : op.written_arguments) {
+      auto overwritten = announce_write(inputs[index]);
+      call.overwritten = call.op && op.is_in_place ? std::move(overwritten) : nullptr;
+    }
+  });
+}
+
 std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function) {
-  if (observed.inside == Inside::kOp || observed.listeners.empty() || OwnOps::are_running() ||
-      compat::backward_pass_id() >= 0 || function.isAsync()) {
+  if (observed.inside == Inside::kOp || !is_observing() || function.isAsync()) {
     return nullptr;
   }
   const OpInfo* op = describe_op(function);
   // Autograd announces `aten::detach` a second time, under a name that would count as opaque.
-  if (op ? op->is_view || (op->is_composite && op->written_arguments.empty())
+  if (op ? op->is_composite && op->written_arguments.empty()
          : std::string_view(function.name()) == "detach") {
     return nullptr;
   }
@@ -98,74 +144,96 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
   if (op) {
     inputs = top_of(inputs, op->handle.schema().arguments().size());
   }
-  const bool is_outermost = observed.inside == Inside::kNothing && at::GradMode::is_enabled();
-  if (op && is_outermost && autocast_will_call_again(*op, inputs)) {
+  const bool is_outermost = observed.inside == Inside::kNothing;
+  for_each_auditor(
+      [&](CallAuditor& auditor) { auditor.on_call(function, op, inputs, is_outermost); });
+  if (op && (op->is_view || autocast_will_call_again(*op, inputs))) {
     return nullptr;
   }
 
-  auto context = is_outermost ? std::make_unique<CallContext>() : nullptr;
-  const bool is_opaque = !op || (is_outermost && (op->is_composite || !runs_plainly(inputs)));
-  const bool updates_statistics =
-      op && op->training_argument && inputs[*op->training_argument].toBool();
-  if (op && (updates_statistics || !op->written_arguments.empty())) {
-    with_gil_and_errors_deferred([&] {
-      if (updates_statistics) {
-        announce_write(inputs[*op->training_argument - 2]);
-        announce_write(inputs[*op->training_argument - 1]);
-      }
-      for (const size_t index : op->written_arguments) {
-        auto overwritten = announce_write(inputs[index]);
-        if (context && !is_opaque && op->is_in_place) {
-          context->call.overwritten = std::move(overwritten);
-        }
-      }
-    });
-  }
-  if (context) {
+  auto context = std::make_unique<CallContext>();
+  const bool is_opaque = !op || op->is_composite || !runs_plainly(inputs);
+  context->op = op;
+  context->is_reported = is_outermost && at::GradMode::is_enabled();
+  if (context->is_reported) {
     context->call.op = is_opaque ? nullptr : op;
     context->call.inputs = inputs.vec();
     context->call.has_foreign_hooks =
         compat::saved_tensors_hooks_depth() != observed.listeners.back().hooks_depth;
-    observed.inside = is_opaque ? Inside::kOpaqueCall : Inside::kOp;
-    exchange_intent(!is_opaque && op->is_replayable ? Intent::kRead : Intent::kTouch);
   }
+  if (op) {
+    announce_writes(*op, inputs, context->call);
+  }
+  observed.inside = is_opaque ? Inside::kOpaqueCall : Inside::kOp;
+  context->outer_intent =
+      exchange_intent(!is_opaque && op->is_replayable ? Intent::kRead : Intent::kTouch);
   return context;
 }
 
 void on_return(const at::RecordFunction& function, at::ObserverContext* untyped) {
-  if (untyped == nullptr) {
+  if (untyped == nullptr || static_cast<CallContext*>(untyped)->thread != &observed) {
     return;
   }
   auto& context = static_cast<CallContext&>(*untyped);
-  if (context.thread != &observed) {
+  observed.inside = context.outer;
+  exchange_intent(context.outer_intent);
+  c10::ArrayRef<c10::IValue> outputs = function.outputs();
+  if (context.op) {
+    outputs = top_of(outputs, context.op->handle.schema().returns().size());
+  }
+  for_each_auditor([&](CallAuditor& auditor) { auditor.on_results(outputs); });
+  const bool shows_results = context.call.op || !context.is_reported;
+  const auto device = device_among(shows_results ? outputs : c10::ArrayRef(context.call.inputs));
+  if (!context.is_reported && (!device || device->is_cpu())) {
     return;
   }
-  observed.inside = Inside::kNothing;
-  exchange_intent(Intent::kWrite);
   with_gil_and_errors_deferred([&] {
     OpCall call = std::move(context.call);
+    const auto listener = innermost_listener();
+    if (!listener || !device || std::uncaught_exceptions() > 0) {
+      return;
+    }
+    if (!context.is_reported) {
+      return listener->on_inner_op(*device);
+    }
     call.name = function.name();
-    call.outputs = function.outputs();
-    if (call.op) {
-      call.outputs = top_of(call.outputs, call.op->handle.schema().returns().size());
-    }
-    std::optional<c10::Device> device;
-    for_each_tensor(
-        call.op ? call.outputs : c10::ArrayRef(call.inputs), [&](const at::Tensor& tensor) {
-          device = device && !device->is_cpu() ? device : tensor.device();
-        });
-    const auto listener =
-        observed.listeners.empty() ? nullptr : observed.listeners.back().listener.lock();
-    if (listener && device && std::uncaught_exceptions() == 0) {
-      call.device = *device;
-      listener->on_op(call);
-    }
+    call.outputs = outputs;
+    call.device = *device;
+    listener->on_op(call);
   });
+}
+
+std::unique_ptr<at::ObserverContext> on_range_begun(const at::RecordFunction& range) {
+  for_each_auditor([&](CallAuditor& auditor) { auditor.on_range(range.name(), /*begins=*/true); });
+  return nullptr;
+}
+
+void on_range_ended(const at::RecordFunction& range, at::ObserverContext* /*context*/) {
+  for_each_auditor([&](CallAuditor& auditor) { auditor.on_range(range.name(), /*begins=*/false); });
+}
+
+struct ObservedNode {
+  std::pair<int, const torch::autograd::Node*> which;
+  std::weak_ptr<OpListener> listener;
+};
+
+thread_local ObservedNode observed_node;
+
+void on_return_in_node(const at::RecordFunction& function, at::ObserverContext* /*context*/) {
+  const auto device = OwnOps::are_running() ? std::nullopt : device_among(function.outputs());
+  if (device && !device->is_cpu()) {
+    with_gil_and_errors_deferred([&] {
+      if (const auto listener = observed_node.listener.lock()) {
+        listener->on_inner_op(*device);
+      }
+    });
+  }
 }
 
 }  // namespace
 
-void start_observing(const std::shared_ptr<OpListener>& listener) {
+void start_observing(
+    const std::shared_ptr<OpListener>& listener, std::shared_ptr<CallAuditor> auditor) {
   if (observed.listeners.empty()) {
     observed.callback = at::addThreadLocalCallback(
         at::RecordFunctionCallback(on_call, on_return)
@@ -173,19 +241,52 @@ void start_observing(const std::shared_ptr<OpListener>& listener) {
             .needsOutputs(true)
             .scopes({at::RecordScope::FUNCTION}));
   }
-  observed.listeners.push_back({listener.get(), listener, compat::saved_tensors_hooks_depth()});
-  begin_tracking();
+  if (auditor && observed.auditors++ == 0) {
+    observed.range_callback = at::addThreadLocalCallback(
+        at::RecordFunctionCallback(on_range_begun, on_range_ended)
+            .scopes({at::RecordScope::USER_SCOPE}));
+  }
+  observed.listeners.push_back(
+      {listener.get(),
+       listener,
+       compat::saved_tensors_hooks_depth(),
+       compat::backward_pass_id(),
+       std::move(auditor)});
 }
 
-void stop_observing(const OpListener* listener) {
+void stop_observing(const OpListener* listener, const CallAuditor* auditor) {
   auto& listeners = observed.listeners;
   const auto last = std::find_if(listeners.rbegin(), listeners.rend(), [&](const auto& entry) {
-    return entry.address == listener;
+    return entry.address == listener && entry.auditor.get() == auditor;
   });
+  if (last == listeners.rend()) {
+    return;  // A region that an exception left open is being closed by another thread.
+  }
+  const Subscription ended = std::move(*last);
   listeners.erase(std::next(last).base());
+  if (auditor && --observed.auditors == 0) {
+    at::removeCallback(observed.range_callback);
+  }
   if (listeners.empty()) {
     at::removeCallback(observed.callback);
   }
+}
+
+void observe_this_node(const std::shared_ptr<OpListener>& listener) {
+  // Autograd puts the thread's callbacks back as they were when the node has run.
+  const std::pair<int, const torch::autograd::Node*> which(
+      compat::backward_pass_id(), torch::autograd::get_current_node().get());
+  if (std::exchange(observed_node, {which, listener}).which != which) {
+    at::addThreadLocalCallback(
+        at::RecordFunctionCallback(nullptr, on_return_in_node)
+            .needsOutputs(true)
+            .scopes({at::RecordScope::FUNCTION}));
+  }
+}
+
+bool listener_gets_saves() {
+  return is_observing() && observed.inside == Inside::kNothing &&
+         compat::saved_tensors_hooks_depth() == observed.listeners.back().hooks_depth;
 }
 
 std::shared_ptr<OpListener> innermost_listener() {

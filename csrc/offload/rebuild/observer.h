@@ -56,13 +56,37 @@ class OpListener {
   virtual ~OpListener() = default;
   // Called with the GIL, for calls that autograd may record.
   virtual void on_op(OpCall& call) = 0;
+  // Called with the GIL, for an accelerator's other ops: those inside an opaque call, say.
+  virtual void on_inner_op(c10::Device device) = 0;
+};
+
+// Sees every call while it is subscribed, at any depth. It may be called without the GIL.
+class CallAuditor {
+ public:
+  virtual ~CallAuditor() = default;
+  // `op` is null outside ATen.
+  virtual void on_call(
+      const at::RecordFunction& call,
+      const OpInfo* op,
+      c10::ArrayRef<c10::IValue> inputs,
+      bool is_outermost) = 0;
+  virtual void on_results(c10::ArrayRef<c10::IValue> results) = 0;
+  // A range of `torch.profiler.record_function` begins or ends.
+  virtual void on_range(std::string_view name, bool begins) = 0;
 };
 
 // These apply to the calling thread, and may nest. Only the innermost listener is told of ops. It
-// must set its saved-tensor hooks just before it starts, as any others count as the user's.
-void start_observing(const std::shared_ptr<OpListener>& listener);
-void stop_observing(const OpListener* listener);
+// must set its saved-tensor hooks just before it starts, as any others count as the user's. A
+// listener that starts in a backward pass is told of that pass's ops, and of no other's.
+void start_observing(
+    const std::shared_ptr<OpListener>& listener, std::shared_ptr<CallAuditor> auditor = nullptr);
+void stop_observing(const OpListener* listener, const CallAuditor* auditor = nullptr);
 
+// Calls `on_inner_op` for the ops of the backward node that is running.
+void observe_this_node(const std::shared_ptr<OpListener>& listener);
+
+// Whether a save would go to the innermost listener's hooks now, from outside any op.
+bool listener_gets_saves();
 // Null if this thread is not being observed.
 std::shared_ptr<OpListener> innermost_listener();
 

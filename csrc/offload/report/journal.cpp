@@ -84,9 +84,15 @@ class Journal::Notes final : public Attachment {
  public:
   static constexpr Slot kSlot = kForTheReport;
 
+  static Journal& journal_of(const Record& record) {
+    return static_cast<Journal&>(*record.ledger->listener);
+  }
+
   void on_sole_owner(Record& record) override {
     if (kept_as) {
-      count_as(record, record.state() == State::kFixed ? Reason::kNotOwned : journal->idle_reason_);
+      count_as(
+          record,
+          record.state() == State::kFixed ? Reason::kNotOwned : journal_of(record).idle_reason_);
     }
   }
 
@@ -100,24 +106,22 @@ class Journal::Notes final : public Attachment {
   // Counts its bytes in `stats.bytes_kept` under this reason, in place of the last one.
   void count_as(const Record& record, std::optional<Reason> reason) {
     if (kept_as) {
-      journal->stats_.add_kept(*kept_as, -int64_t(record.nbytes));
+      journal_of(record).stats_.add_kept(*kept_as, -int64_t(record.nbytes));
     }
     if ((kept_as = reason)) {
-      journal->stats_.add_kept(*kept_as, int64_t(record.nbytes));
+      journal_of(record).stats_.add_kept(*kept_as, int64_t(record.nbytes));
       if (ticket) {
         ticket->note_reason(*kept_as);
       }
     }
   }
 
-  std::shared_ptr<Journal> journal;  // The first to count it, if two offloaders have saved it.
   std::optional<Reason> kept_as;
   std::shared_ptr<Ticket> ticket;  // Null if no forward pass has saved it.
 };
 
 void Journal::count_save(Record& record) {
   if (auto& notes = record.attach<Notes>(); !notes.kept_as) {
-    notes.journal = notes.journal ? notes.journal : shared_from_this();
     notes.count_as(record, Reason::kInUse);
   }
 }

@@ -4,8 +4,7 @@
 #include <unordered_map>
 
 #include "facts.h"
-#include "offload/core/listener.h"
-#include "offload/core/record.h"
+#include "offload/core/ledger.h"
 #include "offload/memory/gauge.h"
 
 namespace tse::offload {
@@ -57,8 +56,8 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
       size_t base_bytes, std::optional<size_t> limit_bytes, std::shared_ptr<WaitTimer> waits);
   void end_step(const Reading& reading);
 
-  // Counts a save of the record in the stats.
-  void count_save(Record& record);
+  // Counts a save of the record in the stats of the manager that first saved it.
+  static void count_save(Record& record);
   // `record` is null for a tensor that stays for `reason` with no record.
   std::shared_ptr<Ticket> note_save(
       const at::Tensor& tensor, size_t nbytes, Record* record, Reason reason);

@@ -1,0 +1,186 @@
+// The engine's two hooks: what becomes of each kind of saved tensor, and how it comes back.
+#include "engine.h"
+#include "offload/base/python_calls.h"
+#include "offload/core/originals.h"
+#include "open_blocks.h"
+
+namespace tse::offload {
+namespace {
+
+constexpr const char* kPackedName = "torch_storage_ext.saved_tensor";
+
+bool is_inside_custom_backward() {
+  const auto node = torch::autograd::get_current_node();
+  return node && !compat::is_built_in(*node);
+}
+
+// See Note [Handing a storage back].
+bool reader_is_trusted() {
+  const auto node = torch::autograd::get_current_node();
+  return node && compat::is_built_in(*node) && !at::GradMode::is_enabled() &&
+         compat::autograd_is_the_caller();
+}
+
+// A weight's size does not grow with the batch, but it tells one layer from another.
+plan::Site site_of(const at::Tensor& tensor) {
+  const Phase phase = compat::backward_pass_id() < 0 ? Phase::kForward : Phase::kBackward;
+  const size_t nbytes = is_plain_dense(tensor) ? tensor.nbytes() : 0;
+  return is_parameter(tensor) ? plan::Site{phase, nbytes} : plan::Site{phase, 0, nbytes};
+}
+
+}  // namespace
+
+// One save, which has one storage, or several if the tensor is a wrapper.
+struct Engine::Sorting {
+  std::optional<InRegion> in_region;
+  std::optional<Reason> stays;
+  Packed::Listings listings{};
+  c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets{};
+};
+
+py::object Packed::to_python(std::unique_ptr<Packed> packed) {
+  const py::capsule capsule(packed.get(), kPackedName, [](PyObject* self) {
+    const py::error_scope keeps_the_current_exception;
+    delete &from_python(self);
+  });
+  packed.release();
+  return capsule;
+}
+
+const Packed& Packed::from_python(py::handle object) {
+  TORCH_CHECK_TYPE(PyCapsule_IsValid(object.ptr(), kPackedName), "this is not a saved tensor");
+  return *static_cast<Packed*>(PyCapsule_GetPointer(object.ptr(), kPackedName));
+}
+
+std::unique_ptr<Packed> Engine::pack(const at::Tensor& tensor, std::optional<InRegion> in_region) {
+  rethrow_observer_error();
+  OpenBlock block = innermost_block(this);
+  // What a custom backward saves, as reentrant checkpointing does, is needed again at once.
+  const bool is_needed_at_once = !in_region && is_inside_custom_backward();
+  Sorting sorting{
+      in_region,
+      block.paused        ? std::optional(Reason::kPaused)
+      : is_needed_at_once ? std::optional(Reason::kNewest)
+                          : std::nullopt};
+  sort(tensor, sorting);
+  // Checkpointing hands back detached tensors, whoever made them.
+  const bool is_result =
+      in_region ? tensor.grad_fn() != nullptr : compat::is_saved_by_its_maker(tensor);
+  auto packed = std::make_unique<Packed>(tensor, is_result, std::move(sorting.listings));
+  packed->gives_original &= !in_region || !tensor.requires_grad();
+  packed->checks_version = !in_region;
+  packed->tickets = std::move(sorting.tickets);
+  packed->site = site_of(tensor);
+  packed->engine = shared_from_this();
+  packed->arena_lease = std::move(block.arena_lease);
+  ++saves_;
+  if (const auto lane = in_region ? nullptr : lanes.existing(tensor.device())) {
+    lane->decide(packed->site);
+  }
+  return packed;
+}
+
+void Engine::decide_after(const at::Tensor& saved) {
+  if (const auto lane = lanes.existing(saved.device())) {
+    lane->decide(site_of(saved));
+  }
+}
+
+void Engine::sort(const at::Tensor& tensor, Sorting& sorting) {
+  // A parameter would never leave anyway, so skip the bookkeeping. They are a third of all saves.
+  const auto stays = is_parameter(tensor) ? std::optional(Reason::kParameter) : sorting.stays;
+  if (is_plain_dense(tensor)) {
+    return stays == Reason::kParameter ? stats_.add_kept(*stays, int64_t(tensor.nbytes()))
+                                       : sort_dense(tensor, stays, sorting);
+  }
+  if (const auto parts = stays ? std::vector<at::Tensor>() : movable_parts(tensor);
+      !parts.empty()) {
+    for (const at::Tensor& part : parts) {
+      sort(part, sorting);
+    }
+    return;
+  }
+  const auto reason = stays.value_or(Reason::kUnsupported);
+  const auto nbytes = setup_.attr(interned("data_bytes"))(tensor).cast<int64_t>();
+  stats_.add_kept(reason, nbytes);
+  if (const auto lane = reason == Reason::kParameter ? nullptr : lanes.of(tensor.device())) {
+    lane->note_save(nullptr, nbytes);
+    sorting.tickets.push_back(lane->journal->note_save(tensor, nbytes, nullptr, reason));
+  }
+}
+
+void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorting& sorting) {
+  const auto& storage = storage_under(tensor);
+  const auto [start, stop] = byte_range(*tensor.unsafeGetTensorImpl());
+  if (!stays && (start == stop || storage.nbytes() < min_bytes_)) {
+    stays = Reason::kSmall;
+  }
+  const auto lane = lanes.of(storage.device());
+  auto record = Record::holding(storage);
+  if (!stays && record && record->has_left()) {
+    stays = Reason::kInUse;  // Backward is saving what it has just restored.
+  } else if (!stays && !record && !lane) {
+    stays = storage.device().is_cpu() ? Reason::kNoTier : Reason::kUnsupported;
+  } else if (!stays && !record) {
+    record = Record::make(lane->ledger, storage);
+  }
+  if (stays) {
+    stats_.add_kept(*stays, int64_t(tensor.nbytes()));
+  } else {
+    Journal::count_save(*record);
+  }
+  if (lane) {
+    lane->note_save(stays ? nullptr : record.get(), stop - start);
+    sorting.tickets.push_back(lane->journal->note_save(
+        tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse)));
+  }
+  if (stays) {
+    return;
+  }
+  const auto& in_region = sorting.in_region;
+  const auto node = in_region ? in_region->node : compat::newest_node();
+  const Ledger::Occasion occasion{
+      in_region ? in_region->forward_seconds
+      : lane    ? lane->forward_seconds()
+                : 0};
+  sorting.listings.emplace_back(record, node, occasion);
+  // The running pass listed its reads before this record was made.
+  if (const auto pass = lane && in_region && in_region->is_second_run ? current_pass() : nullptr) {
+    const auto place = pass->order.find(node);
+    if (const auto prefetcher = pass->prefetcher_of(*lane);
+        prefetcher && place != pass->order.end()) {
+      prefetcher->add_use(place->second, record, occasion);
+    }
+  }
+}
+
+at::Tensor Engine::unpack(const Packed& packed) {
+  rethrow_observer_error();
+  const auto& engine = packed.engine;
+  const auto pass = engine ? engine->current_pass() : nullptr;
+  const auto lane = pass ? engine->lanes.existing(packed.device) : nullptr;
+  const auto prefetcher = lane ? pass->prefetcher_of(*lane) : nullptr;
+  const bool is_trusted = reader_is_trusted();
+  if (prefetcher) {
+    const auto node = torch::autograd::get_current_node();
+    const auto place = node ? pass->order.find(compat::key_of(*node)) : pass->order.end();
+    lane->advance(*prefetcher, place == pass->order.end() ? 0 : place->second);
+    const uint64_t name = packed.site.name + uint64_t(compat::lasting_name(node.get()));
+    lane->decide({Phase::kBackward, name, packed.site.nbytes}, packed.records());
+    lane->journal->note_read(
+        packed.tickets.empty() ? nullptr : packed.tickets[0].get(), is_trusted);
+    if (engine->is_budget_ && !packed.device.is_cpu() && is_inside_custom_backward()) {
+      observe_this_node(engine);
+    }
+  }
+  at::Tensor tensor = packed.read(is_trusted);
+  if (packed.checks_version) {
+    packed.require_unmodified();
+  }
+  if (prefetcher) {
+    lane->prefetch(*prefetcher);
+  }
+  return hand_back(std::move(tensor), packed.gives_original);
+}
+
+}  // namespace tse::offload
