@@ -173,6 +173,7 @@ def test_several_inner_tensors_need_decode():
         (lambda t: type("C", (Mine,), {"inner_names": "a"}), TypeError, "tuple of strings"),
         (lambda t: type("C", (Mine,), {"inner_names": ()}), ValueError, "at least one"),
         (lambda t: type("C", (Mine,), {"inner_names": ("data",)}), ValueError, "have that already"),
+        (lambda t: type("C", (Mine,), {"metadata_names": ("encode",)}), ValueError, "'encode'"),
         (lambda t: type("C", (Mine,), {"metadata_names": ("inner",)}), ValueError, "twice"),
     ],
 )

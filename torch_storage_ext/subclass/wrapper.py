@@ -302,9 +302,8 @@ def _check_declarations(cls: type[WrapperTensor]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"{cls.__name__} declares {name!r} twice")
-        # `inner` is the default name, although `Tensor` has such a method. `encode` stays allowed
-        # for classes that were written before `WrapperTensor` had that method.
-        if name not in ("inner", "encode") and hasattr(WrapperTensor, name):
+        # `inner` is the default name, although `Tensor` has such a method.
+        if name != "inner" and hasattr(WrapperTensor, name):
             raise ValueError(f"{cls.__name__} cannot declare {name!r}: tensors have that already")
 
 
