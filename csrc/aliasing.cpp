@@ -5,6 +5,23 @@
 #include "wrapper.h"
 
 namespace tse {
+namespace {
+
+void follow_inference(c10::TensorImpl& tensor, const c10::TensorImpl& source) {
+  const bool source_has_version = source.version_counter().enabled();
+  if (C10_UNLIKELY(tensor.version_counter().enabled() != source_has_version)) {
+    compat::set_inference(tensor, !source_has_version);
+  }
+}
+
+}  // namespace
+
+void follow_version(c10::TensorImpl& tensor, const c10::TensorImpl& source) {
+  follow_inference(tensor, source);
+  if (source.version_counter().enabled()) {
+    tensor.set_version_counter(source.version_counter());
+  }
+}
 
 void make_alias(c10::TensorImpl& view, const c10::TensorImpl& base, bool share_version) {
   const c10::Storage& storage = base.unsafe_storage();
@@ -16,12 +33,10 @@ void make_alias(c10::TensorImpl& view, const c10::TensorImpl& base, bool share_v
   } else {
     swap_storage(view, storage);
   }
-  const bool base_has_version = base.version_counter().enabled();
-  if (C10_UNLIKELY(view.version_counter().enabled() != base_has_version)) {
-    compat::set_inference(view, !base_has_version);
-  }
-  if (share_version && base_has_version) {
-    view.set_version_counter(base.version_counter());
+  if (share_version) {
+    follow_version(view, base);
+  } else {
+    follow_inference(view, base);
   }
 }
 

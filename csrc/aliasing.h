@@ -14,6 +14,9 @@ namespace tse {
 // ops in inference mode, many custom ops) rely on the ops that they call in turn. For a wrapper,
 // those calls see only inner tensors and run with that kernel switched off, so the job is ours.
 
+// Gives `tensor` the version counter of `source`, or makes it an inference tensor if that is one.
+void follow_version(c10::TensorImpl& tensor, const c10::TensorImpl& source);
+
 // Makes `view`, a wrapper, an alias of `base`. Like a plain view, it is then an inference tensor
 // exactly if its base is one, whatever the current mode.
 void make_alias(c10::TensorImpl& view, const c10::TensorImpl& base, bool share_version);

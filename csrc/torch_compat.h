@@ -12,6 +12,8 @@
 #include <torch/csrc/python_headers.h>
 #include <torch/version.h>
 
+#include <cstring>
+
 #define TSE_TORCH_AT_LEAST(major, minor) \
   (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
 
@@ -86,6 +88,12 @@ inline void set_inference(c10::TensorImpl& tensor, bool inference) {
                    : keys | c10::getAutogradRelatedKeySetFromBackend(keys.highestBackendKey());
   tensor.*& TensorImplMembers::version_counter_ =
       inference ? c10::VariableVersion(c10::VariableVersion::DISABLED) : c10::VariableVersion(0);
+}
+
+// Whether these are one counter. torch keeps the pointer private, and it is the only member.
+inline bool is_same_version(const c10::VariableVersion& a, const c10::VariableVersion& b) {
+  static_assert(sizeof(a) == sizeof(void*));
+  return std::memcmp(&a, &b, sizeof(a)) == 0;
 }
 
 inline void set_math_bits(c10::TensorImpl& tensor, bool conjugate, bool negative) {

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.types import Device
 
-_Hooks = TypeVar("_Hooks")
+_T = TypeVar("_T")
 
 # csrc/python/storage_bindings.cpp
 def storage_use_count(x: Tensor | UntypedStorage) -> int: ...
@@ -33,9 +33,34 @@ def is_wrapper_with_layout(tensor: Tensor) -> bool: ...
 def take_layout(wrapper: Tensor, source: Tensor) -> None: ...
 def take_storage(wrapper: Tensor, source: Tensor | UntypedStorage | None) -> None: ...
 def shadow_inner(wrapper: Tensor, inner: Tensor) -> None: ...
+def follow_inner(wrapper: Tensor, inner: Tensor) -> None:
+    """Gives a transparent wrapper its inner tensor's layout, and the shadow of its storage."""
+
 def storage_behind(storage: UntypedStorage) -> UntypedStorage: ...
 def held_tensors(wrapper: Tensor) -> list[Tensor]: ...
+def hold_a_common_storage(a: Any, b: Any) -> bool:
+    """Whether a tensor in `a` has the storage of one in `b`. It looks into lists and wrappers."""
+
 def call_with_math_bits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+# csrc/python/view_bindings.cpp
+def make_view(
+    view: Tensor, source: Tensor, replay: Callable[[Tensor, list[int]], Tensor], root: Tensor | None
+) -> None:
+    """Tells autograd that `view`, which keeps its `grad_fn`, is `replay(source, [])`.
+
+    If `root` is given and has the dtype and the math bits of `view`, autograd is told instead that
+    it is `replay(root, [*sizes, *strides, offset from the root])`.
+    """
+
+def views_are_tracked() -> bool:
+    """False inside `__torch_dispatch__`, whose results must carry no record of autograd's."""
+
+def follow_version(tensor: Tensor, source: Tensor) -> None:
+    """Gives `tensor` the version counter of `source`, or none if that is an inference tensor."""
+
+def lend_version(value: _T) -> _T:
+    """Makes the inner tensors of a `WrapperTensor`, or of each in a list, use its counter."""
 
 # csrc/python/offload_bindings.cpp
 def share_version(tensor: Tensor, source: Tensor) -> None:
@@ -85,7 +110,7 @@ def keep_hook(tensor: Tensor) -> object:
 def unpack_hook(packed: object) -> Tensor: ...
 
 # csrc/python/block_bindings.cpp
-def enter_block(self: _Hooks) -> _Hooks:
+def enter_block(self: _T) -> _T:
     """`__enter__` for a class with the attributes of `NativeBlock` in offload/_hooks.py."""
 
 def exit_block(self: object, *args: object) -> None: ...

@@ -13,9 +13,6 @@
 namespace tse::python {
 namespace {
 
-// Bounds the walk through wrappers of wrappers, whose attributes may form a cycle.
-constexpr int kMaxNesting = 16;
-
 c10::TensorImpl& impl_of(PyObject* tensor) {
   return *THPVariable_Unpack(tensor).unsafeGetTensorImpl();
 }

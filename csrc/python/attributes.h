@@ -6,6 +6,9 @@
 
 namespace tse::python {
 
+// Bounds a walk through wrappers of wrappers, whose attributes may form a cycle.
+constexpr int kMaxNesting = 16;
+
 // The tensors among the wrapper's attributes and slots, borrowed. If there are none, those in the
 // lists, dicts and plain objects that it holds.
 c10::SmallVector<PyObject*, 4> held_tensors(PyObject* wrapper);

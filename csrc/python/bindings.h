@@ -8,6 +8,7 @@ namespace tse::python {
 std::vector<FunctionSpec> storage_functions();
 std::vector<FunctionSpec> aliasing_functions();
 std::vector<FunctionSpec> wrapper_functions();
+std::vector<FunctionSpec> view_functions();
 std::vector<FunctionSpec> arena_functions();
 std::vector<FunctionSpec> offload_functions();
 

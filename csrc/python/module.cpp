@@ -11,6 +11,7 @@ PyMODINIT_FUNC PyInit__C() {
   add_functions(module.get(), storage_functions());
   add_functions(module.get(), aliasing_functions());
   add_functions(module.get(), wrapper_functions());
+  add_functions(module.get(), view_functions());
   add_functions(module.get(), arena_functions());
   add_functions(module.get(), offload_functions());
   add_engine(module.get());

@@ -119,6 +119,14 @@ PyObject* py_shadow_inner(PyObject* const* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* py_follow_inner(PyObject* const* args) {
+  auto& wrapper = to_wrapper(args[0]);
+  const auto& inner = to_tensor(args[1], "inner");
+  shadow_inner(wrapper, inner);
+  take_layout(wrapper, inner);
+  Py_RETURN_NONE;
+}
+
 PyObject* py_storage_behind(PyObject* const* args) {
   return THPStorage_Wrap(storage_behind(to_storage(args[0], "storage")));
 }
@@ -132,6 +140,36 @@ PyObject* py_held_tensors(PyObject* const* args) {
     }
   }
   return list.release();
+}
+
+using Storages = c10::SmallVector<const c10::StorageImpl*, 8>;
+
+void add_storages(PyObject* value, Storages& found, int depth = 0) {
+  if (depth > kMaxNesting) {
+    return;
+  }
+  if (is_sequence(value)) {
+    for (PyObject* item : items_of(value)) {
+      add_storages(item, found, depth + 1);
+    }
+  } else if (is_tensor(value)) {
+    const auto& tensor = to_tensor(value, "value");
+    if (is_dataless_subclass(tensor) && !compat::is_tracing_tensor(value)) {
+      for (PyObject* held : held_tensors(value)) {
+        add_storages(held, found, depth + 1);
+      }
+    } else if (tensor.unsafe_storage()) {
+      found.push_back(tensor.unsafe_storage().unsafeGetStorageImpl());
+    }
+  }
+}
+
+PyObject* py_hold_a_common_storage(PyObject* const* args) {
+  Storages a;
+  Storages b;
+  add_storages(args[0], a);
+  add_storages(args[1], b);
+  return PyBool_FromLong(std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end());
 }
 
 PyObject* py_call_with_math_bits(PyObject* const* args) {
@@ -154,8 +192,10 @@ std::vector<FunctionSpec> wrapper_functions() {
       {"take_layout", {"wrapper", "source"}, 2, py_take_layout},
       {"take_storage", {"wrapper", "source"}, 2, py_take_storage},
       {"shadow_inner", {"wrapper", "inner"}, 2, py_shadow_inner},
+      {"follow_inner", {"wrapper", "inner"}, 2, py_follow_inner},
       {"storage_behind", {"storage"}, 1, py_storage_behind},
       {"held_tensors", {"wrapper"}, 1, py_held_tensors},
+      {"hold_a_common_storage", {"a", "b"}, 2, py_hold_a_common_storage},
       {"call_with_math_bits", {"func", "args", "kwargs"}, 3, py_call_with_math_bits},
   };
 }

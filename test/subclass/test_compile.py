@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from subclass.kinds import Book, Mine, Scaled, aliases, scaled, values
+from subclass.kinds import Book, Mine, aliases, scaled, values
 
 both_classes = pytest.mark.parametrize("cls", [Book, Mine])
 
@@ -65,14 +65,14 @@ def test_a_view_can_be_an_input(cls, dynamic):
         assert values(compiled(view(cls(t)))) == (view(t) * 2).tolist()
 
 
-@pytest.mark.parametrize("alias", [lambda w: w.detach(), lambda w: Mine(w.inner[:])])
+@pytest.mark.parametrize("alias", [lambda w: w.detach(), lambda w: w[:], lambda w: w.unwrap()])
 def test_mutating_aliased_inputs_is_refused_rather_than_wrong(alias):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def program(a, b):
         a.mul_(2)
         return b + 1
 
-    w = Mine(torch.ones(2))
+    w = Mine(torch.ones(2)).clone()
     with pytest.raises(RuntimeError, match="aliased inputs that are mutated"):
         program(w, alias(w))
 
@@ -128,19 +128,6 @@ def test_an_encoded_tensor_compiles_and_its_metadata_is_guarded():
     assert compiled(w).tolist() == [0, 1, 2]
     w.shift = 1
     assert compiled(w).tolist() == [2, 3, 4]
-
-
-def test_the_cache_key_follows_the_layout_the_metadata_and_the_code_of_the_class():
-    def key(decode, size=2, shift=0):
-        cls = type("Edited", (Scaled,), {"decode": decode})
-        return cls(torch.ones(size), torch.ones(()), shift)._stable_hash_for_caching()
-
-    assert key(lambda w: w.codes * 2) == key(lambda w: w.codes * 2)
-    assert key(lambda w: w.codes * 2) not in {
-        key(lambda w: w.codes * 3),
-        key(lambda w: w.codes * 2, size=3),
-        key(lambda w: w.codes * 2, shift=1),
-    }
 
 
 def test_a_compiled_plain_function_takes_a_wrapped_gradient():

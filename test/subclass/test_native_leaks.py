@@ -15,6 +15,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
         aten, correct = torch.ops.aten, tse.return_and_correct_aliasing
         plain, bad = torch.ones(2, 2), object()
         w, view, other, mine = Book(plain), Book(plain[:]), Book(plain.clone()), Mine(plain)
+        leaf = torch.ones(2, requires_grad=True)
         slotted, same = Unguarded(plain), Book(plain)
         args, kwargs, pair, size = (w, 1), {"out": other}, [view, view], [2, 2]
         outs, guarded = {"values": view, "indices": other}, w.untyped_storage()
@@ -35,6 +36,9 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.take_layout(other, plain),
             lambda: _C.take_storage(slotted, None),
             lambda: (_C.take_storage(mine, w), _C.shadow_inner(mine, plain)),  # A new shadow.
+            lambda: _C.follow_inner(mine, plain),
+            lambda: (_C.follow_version(mine, w), _C.lend_version(mine), _C.lend_version(pair)),
+            lambda: _C.hold_a_common_storage(w, pair),
             lambda: _C.storage_behind(mine.untyped_storage()),
             lambda: (_C.held_tensors(w), _C.held_tensors(slotted)),
             lambda: _C.call_with_math_bits(isinstance, (w, Book), {}),
@@ -43,6 +47,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: correct(aten.t_.default, (other,), None, view),
             lambda: Mine(plain.clone())[0] + 1,
             lambda: Book(plain),
+            lambda: Mine(leaf * 1)[1:].unwrap().relu_().sum().backward(),
         ]
         failing = [
             lambda: correct(bad, args, None, view),
@@ -57,6 +62,9 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.take_layout(w, bad),
             lambda: _C.take_storage(w, bad),
             lambda: _C.shadow_inner(mine, bad),
+            lambda: _C.follow_inner(mine, bad),
+            lambda: _C.follow_version(mine, bad),
+            lambda: _C.make_view(mine, plain, len, bad),
             lambda: _C.storage_behind(guarded),
             lambda: _C.held_tensors(bad),
             lambda: _C.call_with_math_bits(len, args, {}),

@@ -25,10 +25,10 @@ def models():
     return plain, wrapped
 
 
-def test_it_wraps_the_very_tensor(device):
+def test_it_wraps_the_very_memory(device):
     t = torch.arange(12.0, device=device).view(3, 4)[1:, ::2]
     w = Mine(t)
-    assert w.inner is t
+    assert w.inner.is_set_to(t)
     assert (layout(w), w.dtype, w.device) == (layout(t), t.dtype, t.device)
     assert type(w + 1) is Mine
     assert (w + 1).tolist() == (t + 1).tolist()
@@ -39,7 +39,7 @@ def test_wrappers_alias_exactly_when_their_inner_tensors_do():
     assert aliases(a := Mine(t), Mine(t[2:]))
     assert not aliases(a, Mine(t.clone()))
     assert tse.shares_memory(a, t)
-    assert tse.storage_use_count(t) == 1
+    assert tse.storage_use_count(t) == 2  # The other owner is the inner tensor.
 
 
 def test_set_takes_another_wrappers_storage():

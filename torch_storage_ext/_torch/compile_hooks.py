@@ -1,15 +1,11 @@
 """What torch.compile needs from a wrapper, beyond the flatten protocol."""
 
-import hashlib
-import pickle
-from collections.abc import Callable
-from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from torch_storage_ext._torch import traceable
+from torch_storage_ext._torch import callers
 
 _IS_TORCH_2_6 = torch.__version__.startswith("2.6.")
 
@@ -37,8 +33,8 @@ class CompileHooks:
         """The one inner tensor, if the wrapper always has its sizes, strides and offset."""
         raise NotImplementedError
 
-    def _traced_functions(self) -> list[Callable[..., Any]]:
-        """The subclass's own code, which ends up in compiled graphs."""
+    def _alike_view_of(self, base: Tensor) -> Tensor | None:
+        """A view of `base` from which `as_strided` gives a tensor like this one, or None."""
         raise NotImplementedError
 
     def _view_func_unsafe(self: Any, base: Any, to_symbol: Any = None, to_fake: Any = None) -> Any:
@@ -47,54 +43,43 @@ class CompileHooks:
         For a subclass torch would replay the view ops with symbolic arguments, and then fail on
         the guards that a slice leaves on those.
         """
-
-        def elements(tensor: Tensor) -> Any:
-            return type(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
         inner = self._inner_with_same_layout()
-        if inner is None or not to_fake or elements(self) != elements(base):
+        alike = self._alike_view_of(base) if to_fake and inner is not None else None
+        if alike is None:
             return Tensor._view_func_unsafe(self, base, to_symbol, to_fake)
         inner = to_fake(inner)
-        return base.as_strided(inner.size(), inner.stride(), inner.storage_offset())
-
-    def _stable_hash_for_caching(self: Any) -> str:
-        """This tensor's part of the key for the compiler's disk cache.
-
-        torch's default fails on symbolic sizes, and would go on using a cached graph after the
-        user has edited `decode` or an override.
-        """
-        return hashlib.sha256(repr(_describe(self)).encode()).hexdigest()
+        return alike.as_strided(inner.size(), inner.stride(), inner.storage_offset())
 
     def __coerce_same_metadata_as_tangent__(self: Any, context: Any, cls: Any = None) -> Any:
         """Lets a compiled backward take this gradient where it expected a plain one."""
         return self.decode() if cls is Tensor else None
 
 
-def _describe(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return type(value)
-    layout = (value.size(), value.stride(), value.storage_offset(), value.layout)
-    flags = (value.requires_grad, value.is_inference(), value.is_conj(), value.is_neg())
-    description = [value.dtype, value.device, layout, flags]
-    if traceable.is_traceable_wrapper(value):
-        parts, context = traceable.flatten(value)
-        description += [type(value), pickle.dumps(context), list(map(_describe, parts.values()))]
-    if isinstance(value, CompileHooks):
-        description += [_describe_code(function) for function in value._traced_functions()]
-    return description
+def bypass_disk_cache(wrapper: Any) -> NoReturn:
+    """Keeps the graph that takes this wrapper out of AOTAutograd's disk cache.
+
+    That cache's key is made before the wrapper's code is traced, and no key can cover all that the
+    code may call or read. Inductor's cache, which saves most of the time, still serves: its key is
+    the traced graph.
+    """
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    raise BypassAOTAutogradCache(f"the code of {type(wrapper).__name__} may have been edited")
 
 
-def _describe_code(function: Any) -> Any:
-    code = getattr(function, "__code__", function)
-    if not isinstance(code, CodeType):
-        return code
-    return code.co_code, code.co_names, list(map(_describe_code, code.co_consts))
+def is_making_a_cache_key() -> bool:
+    """For `__reduce_ex__`: older torches make that key by pickling the graph's inputs."""
+    return callers.outside_caller() == ("torch._inductor.codecache", "dumps")
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def is_empty_fake(inner: Tensor, size: Any) -> bool:
     """Whether a wrapper of this size is an empty fake. torch.compile resizes such a storage."""
     is_empty = size is not None and any(type(length) is int and length == 0 for length in size)
-    return is_empty and isinstance(inner, torch._subclasses.FakeTensor)
+    return is_empty and is_fake(inner)
 
 
 def equate_layouts(inner: Tensor, size: Any, stride: Any) -> None:

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     result_count: int
     links: tuple[Link, ...]
     may_copy: bool  # Only the inner tensors can tell which results are views, and of what.
-    shares_version: bool  # Whether we must give views their base's version counter.
+    shares_version: bool  # Whether views have their base's version counter.
     negates: bool  # Whether the op flips the negative bit of its result.
     relayout: Callable[..., None] | None  # Repeats an in-place view op on the wrapper.
 
@@ -99,7 +99,7 @@ def plan(func: Any, relayout: Callable[..., None] | None = None) -> Plan:
         result_count=len(returns),
         links=tuple(links),
         may_copy=may_copy,
-        shares_version=not tracked and not undeclared,
+        shares_version=not undeclared,
         negates=schema.name == "aten::_neg_view",
         relayout=relayout if is_inplace_view(func) else None,
     )

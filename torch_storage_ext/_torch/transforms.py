@@ -16,6 +16,11 @@ def in_forward_mode() -> bool:
     )
 
 
+def no_forward_mode() -> AbstractContextManager[object]:
+    """A block in which no tensor has a tangent."""
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
 def in_transform() -> bool:
     """Whether `vmap`, `grad`, `jvp` or another transform of torch.func is running."""
     return torch._C._are_functorch_transforms_active()

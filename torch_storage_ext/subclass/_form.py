@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext import _C
+from torch_storage_ext._torch.compile_hooks import is_fake
 from torch_storage_ext._torch.traceable import is_symbolic
 from torch_storage_ext._torch.wrappers import make_unguarded
 from torch_storage_ext.subclass.guarded import make_wrapper_subclass
@@ -66,36 +67,51 @@ class Form:
 
     def inner_tensors(self, wrapper: Tensor) -> dict[str, Tensor]:
         """The inner tensors by name, without those that are None."""
-        named = ((name, getattr(wrapper, name)) for name in self.cls.inner_names)
-        return {name: inner for name, inner in named if inner is not None}
+        names = self.cls.inner_names
+        return {name: inner for name in names if (inner := getattr(wrapper, name)) is not None}
 
     def metadata(self, wrapper: Tensor) -> dict[str, Any]:
-        return {name: getattr(wrapper, name) for name in self.cls.metadata_names}
+        names = self.cls.metadata_names
+        return {name: getattr(wrapper, name) for name in names} if names else {}
 
     def bind(self, values: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments by name, checked and with their defaults."""
         cls = self.cls
         names = cls.inner_names + cls.metadata_names
-        usage = f"{self.name}({', '.join(names)})"
+        if len(values) == len(names) and not named:
+            parts = dict(zip(names, values, strict=True))
+        else:
+            parts = self._with_defaults(names, values, named)
+        # If every inner tensor is None, the first is reported.
+        for name in [n for n in cls.inner_names if parts[n] is not None] or names[:1]:
+            if not isinstance(parts[name], Tensor):
+                kind = type(parts[name]).__name__
+                raise TypeError(f"{self._usage()}: {name} must be a Tensor, not {kind}")
+        if self.is_transparent and not is_dense(parts[names[0]]):
+            kinds = "dense tensors, not sparse, nested or quantized ones"
+            raise ValueError(f"{self._usage()} wraps {kinds}")
+        return parts
+
+    def _with_defaults(
+        self, names: tuple[str, ...], values: tuple[Any, ...], named: dict[str, Any]
+    ) -> dict[str, Any]:
+        cls = self.cls
         if len(values) > len(names):
-            raise TypeError(f"{usage} got {len(values)} positional arguments")
+            raise TypeError(f"{self._usage()} got {len(values)} positional arguments")
         if extra := named.keys() - names[len(values) :]:
-            raise TypeError(f"{usage} got an unexpected or repeated argument {min(extra)!r}")
+            problem = f"an unexpected or repeated argument {min(extra)!r}"
+            raise TypeError(f"{self._usage()} got {problem}")
         parts = {name: getattr(cls, name) for name in cls.metadata_names if hasattr(cls, name)}
         # A class attribute of None makes an inner tensor optional.
         parts.update({name: None for name in cls.inner_names if getattr(cls, name, 0) is None})
         parts.update(zip(names, values, strict=False), **named)
         for name in names:
             if name not in parts:
-                raise TypeError(f"{usage} is missing {name!r}")
-        # If every inner tensor is None, the first is reported.
-        for name in [n for n in cls.inner_names if parts[n] is not None] or names[:1]:
-            if not isinstance(parts[name], Tensor):
-                kind = type(parts[name]).__name__
-                raise TypeError(f"{usage}: {name} must be a Tensor, not {kind}")
-        if self.is_transparent and not is_dense(parts[names[0]]):
-            raise ValueError(f"{usage} wraps dense tensors, not sparse, nested or quantized ones")
+                raise TypeError(f"{self._usage()} is missing {name!r}")
         return parts
+
+    def _usage(self) -> str:
+        return f"{self.name}({', '.join(self.cls.inner_names + self.cls.metadata_names)})"
 
     def assemble(
         self,
@@ -105,7 +121,9 @@ class Form:
         dtype: torch.dtype | None = None,
     ) -> Any:
         """Makes an instance without its constructor, whose signature a subclass may change."""
-        first = next(parts[name] for name in self.cls.inner_names if parts[name] is not None)
+        first = parts[self.cls.inner_names[0]]
+        if first is None:
+            first = next(parts[name] for name in self.cls.inner_names if parts[name] is not None)
         if size is None:
             size, stride = first.size(), stride or first.stride()
         if self.is_transparent:
@@ -118,10 +136,27 @@ class Form:
         vars(wrapper).update(parts)
         return wrapper
 
+    def around(self, inner: Tensor, metadata: dict[str, Any]) -> Any:
+        """A transparent instance with the layout of `inner`."""
+        cls = self.cls
+        if type(inner) is Tensor:
+            # Starting with no sizes and copying the layout in C++ is faster than passing it in.
+            wrapper = make_unguarded(cls, (), None, None, None, inner.dtype, _STRIDED, inner.device)
+            _C.follow_inner(wrapper, inner)
+        else:
+            wrapper = self.shadow(inner, inner.size(), inner.stride())
+        setattr(wrapper, cls.inner_names[0], inner)
+        if metadata:
+            vars(wrapper).update(metadata)
+        return wrapper
+
     def shadow(self, inner: Tensor, size: Any, stride: Any) -> Any:
         """An instance with no attributes yet. See Note [Shadow storages] in csrc/wrapper.h."""
         layout = (size, stride, inner.storage_offset(), None, inner.dtype, _STRIDED, inner.device)
         wrapper = make_unguarded(self.cls, *layout)
+        if is_fake(inner):
+            # torch.compile must see that the two alias, if it is to refuse a write to one of them.
+            _C.take_storage(wrapper, inner)
         _C.shadow_inner(wrapper, inner)
         return wrapper
 
@@ -134,7 +169,8 @@ class Form:
     ) -> Any:
         """An encoded tensor like `wrapper`, with `function` applied to each inner tensor."""
         parts = dict.fromkeys(self.cls.inner_names) | self.metadata(wrapper)
-        parts.update({name: function(t) for name, t in self.inner_tensors(wrapper).items()})
+        for name, inner in self.inner_tensors(wrapper).items():
+            parts[name] = function(inner)
         stride = wrapper.stride() if stride is None else stride
         return self.assemble(parts, wrapper.size(), stride, dtype or wrapper.dtype)
 
@@ -192,12 +228,6 @@ def is_encoded(value: Any) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is _STRIDED and not tensor.is_quantized and not tensor.is_nested
-
-
-def follow_inner(wrapper: Tensor, inner: Tensor) -> None:
-    """Gives a transparent wrapper the layout of its inner tensor, and the shadow of its storage."""
-    _C.shadow_inner(wrapper, inner)
-    _C.take_layout(wrapper, inner)
 
 
 def decoded(wrapper: Any) -> Tensor:

@@ -1,4 +1,8 @@
-"""Derivatives across the boundary of a wrapper: into it when it is made, and out of `unwrap`."""
+"""Derivatives across the boundary of a wrapper. _views.py has those of a transparent one.
+
+An encoded tensor shares no history with other tensors: its inner tensors get no gradients, and its
+`unwrap()` is a copy.
+"""
 
 from typing import Any
 
@@ -6,13 +10,24 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_storage_ext._torch import transforms
-from torch_storage_ext.subclass._form import Form, decoded, form_of
-from torch_storage_ext.subclass._sharing import share_a_storage
+from torch_storage_ext import _C
+from torch_storage_ext._torch import transforms, views
+from torch_storage_ext.subclass import _compiled_views
+from torch_storage_ext.subclass._form import decoded, form_of
 
 
 def has_tangent(tensor: Tensor) -> bool:
     return transforms.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def without_history(tensor: Tensor) -> Tensor:
+    """`tensor`, fit to be an inner tensor of an encoded one."""
+    if not (tensor.requires_grad or has_tangent(tensor)):
+        return tensor
+    # A write to the encoded tensor cannot enter the history of an activation, so it must not reach
+    # that activation's memory.
+    is_activation = views.root_of(tensor).grad_fn is not None
+    return tensor.detach().clone() if is_activation else tensor.detach()
 
 
 def values_of(wrapper: Any) -> Tensor:
@@ -22,14 +37,8 @@ def values_of(wrapper: Any) -> Tensor:
         return inner
     with transforms.no_autocast():
         values = decoded(wrapper)
-    # `decode` may return an inner tensor itself. A later write to the wrapper would then change
-    # values that autograd has saved, and autograd would not notice.
-    return values.clone() if share_a_storage(values, wrapper) else values
-
-
-def wrap(form: Form, tensor: Tensor, parts: dict[str, Any]) -> Any:
-    """A transparent wrapper of `parts`, through which derivatives flow from and to `tensor`."""
-    return _Wrap.apply(tensor, form, parts)
+    # `decode` may return an inner tensor itself, and a write to that would bypass `encode`.
+    return values.clone() if _C.hold_a_common_storage(values, wrapper) else values
 
 
 def unwrap(wrapper: Tensor) -> Tensor:
@@ -38,49 +47,25 @@ def unwrap(wrapper: Tensor) -> Tensor:
         # wrapper came from outside, and is a constant to the transform.
         with transforms.outside_transforms():
             return unwrap(wrapper)
+    if form_of(wrapper).is_transparent:
+        return _compiled_views.unwrap(wrapper)
     # torch.compile cannot trace a Function that has a jvp, so that one is used only when needed.
-    values: Tensor = (_UnwrapDual if transforms.in_forward_mode() else _Unwrap).apply(wrapper)
+    values: Tensor = (_DecodeDual if transforms.in_forward_mode() else _Decode).apply(wrapper)
     return values
 
 
-def _wrap_derivative(form: Form, metadata: dict[str, Any], derivative: Tensor) -> Any:
-    if isinstance(derivative, form.cls) or transforms.is_transformed(derivative):
-        return derivative
-    parts = {**metadata, form.cls.inner_names[0]: derivative.detach()}
-    if derivative.requires_grad or has_tangent(derivative):
-        return wrap(form, derivative, parts)
-    return form.assemble(parts)
-
-
-class _Wrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, form: Form, parts: dict[str, Any]) -> Any:
-        wrapper = form.assemble(parts)
-        ctx.form, ctx.named = form, form.metadata(wrapper)
-        return wrapper
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return grad.unwrap() if isinstance(grad, ctx.form.cls) else grad, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *others: None) -> Any:
-        return _wrap_derivative(ctx.form, ctx.named, tangent)
-
-
-class _Unwrap(torch.autograd.Function):
+class _Decode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, wrapper: Any) -> Tensor:
         ctx.form = form_of(wrapper)
-        ctx.named = ctx.form.metadata(wrapper)
         return values_of(wrapper).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        return _wrap_derivative(ctx.form, ctx.named, grad) if ctx.form.is_transparent else grad
+        return grad
 
 
-class _UnwrapDual(_Unwrap):
+class _DecodeDual(_Decode):
     @staticmethod
     def jvp(ctx: Any, tangent: Any) -> Any:
         return tangent.unwrap() if isinstance(tangent, ctx.form.cls) else tangent

@@ -10,7 +10,7 @@ from torch_storage_ext import _C
 from torch_storage_ext._torch import schemas
 from torch_storage_ext._torch.distributed import OPS_THAT_STORE_A_GRADIENT, is_storing_a_gradient
 from torch_storage_ext._torch.wrappers import make_unguarded
-from torch_storage_ext.subclass._form import Form, Route, follow_inner, is_dense
+from torch_storage_ext.subclass._form import Form, Route, is_dense
 from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
 
 _STRIDED = torch.strided
@@ -38,7 +38,7 @@ def _wrap(form: Form, value: Any, found: list[Any]) -> Any:
         if type(value) is Tensor:
             # Starting with no sizes and copying the layout in C++ is faster than passing it in.
             wrapper = make_unguarded(cls, (), None, None, None, value.dtype, _STRIDED, value.device)
-            follow_inner(wrapper, value)
+            _C.follow_inner(wrapper, value)
         else:
             wrapper = form.shadow(value, value.size(), value.stride())
         setattr(wrapper, cls.inner_names[0], value)
@@ -73,7 +73,7 @@ def _write_to_inner(
         # While torch.compile traces, a wrapper has its own symbols for its sizes. Keep those,
         # unless the op may have resized the tensor.
         if resizes or type(inner) is Tensor:
-            follow_inner(wrapper, inner)
+            _C.follow_inner(wrapper, inner)
     only_result_is_argument = isinstance(out, Tensor) and written[0].result is not None
     return return_and_correct_aliasing(
         func, args, kwargs, out if only_result_is_argument else _wrap(form, out, found)
@@ -84,5 +84,5 @@ def _relayout_inner(form: Form, func: Any, args: Any, kwargs: Any) -> Any:
     inner_args = [_C.storage_behind(x) if isinstance(x, UntypedStorage) else x for x in args]
     _, found = form.call_unwrapped(func, inner_args, kwargs)
     if found[0] is args[0]:
-        follow_inner(args[0], args[0].decode())
+        _C.follow_inner(args[0], args[0].decode())
     return args[0]

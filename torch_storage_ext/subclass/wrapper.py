@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 from torch_storage_ext import _C
-from torch_storage_ext._torch import composites, transforms, wrappers
+from torch_storage_ext._torch import composites, transforms, views, wrappers
 from torch_storage_ext._torch.compile_hooks import CompileHooks, equate_layouts, is_empty_fake
-from torch_storage_ext._torch.dynamo import outside_dynamo
-from torch_storage_ext.subclass import _composites, _gradients, _writes, routes
-from torch_storage_ext.subclass._form import Form, LazyView, follow_inner
+from torch_storage_ext._torch.dynamo import never_traced, outside_dynamo, set_tracer
+from torch_storage_ext.subclass import (
+    _compiled_views,
+    _composites,
+    _gradients,
+    _views,
+    _writes,
+    routes,
+)
+from torch_storage_ext.subclass._form import Form, LazyView
 from torch_storage_ext.subclass.guarded import GuardedTensor
 
 _Self = TypeVar("_Self", bound="WrapperTensor")
@@ -81,24 +88,25 @@ class WrapperTensor(CompileHooks, GuardedTensor):
             return torch.nn.Parameter(values[0], requires_grad)  # type: ignore[return-value]
         form = cls._form
         parts = form.bind(values, named)
-        first = parts[cls.inner_names[0]]
         if form.is_transparent and (size, stride, dtype) != (None, None, None):
             raise TypeError(
                 f"{cls.__name__} has the size, stride and dtype of the tensor that it wraps; "
                 "define decode() for a class whose values differ from that tensor's"
             )
-        for name in cls.inner_names:
-            inner = parts[name]
-            if inner is not None and (inner.requires_grad or _gradients.has_tangent(inner)):
-                parts[name] = inner.detach()
         wrapper: _Self
-        if form.is_transparent and parts[cls.inner_names[0]] is not first and requires_grad is None:
-            wrapper = _gradients.wrap(form, first, parts)
-        else:
+        if not form.is_transparent:
+            for name in cls.inner_names:
+                if parts[name] is not None:
+                    parts[name] = _gradients.without_history(parts[name])
             wrapper = form.assemble(parts, size, stride, dtype)
-        if form.is_transparent:
-            # The caller still holds the tensor, so autograd must notice a write through either.
-            _share_version(wrapper, first)
+            _join_versions(wrapper)
+        elif requires_grad is None:
+            _compiled_views.watch_graph()
+            wrapper = _views.wrap(form, parts, parts.pop(cls.inner_names[0]))
+        else:
+            inner = parts.pop(cls.inner_names[0]).detach()
+            wrapper = form.around(inner, parts)
+            _C.follow_version(wrapper, inner)
         return wrapper.requires_grad_() if requires_grad else wrapper  # type: ignore[no-any-return]
 
     @outside_dynamo
@@ -164,22 +172,26 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         raise NotImplementedError(f"{type(self).__name__} does not define encode()")
 
     def unwrap(self) -> Tensor:
-        """`decode()` with gradients flowing through it."""
-        values = _gradients.unwrap(self)
-        if self._form.is_transparent:
-            _share_version(values, self)
-        return values
+        """The values as a plain tensor, with gradients flowing through.
+
+        For a transparent class it is a view of this tensor, and for an encoded one a copy.
+        """
+        return _gradients.unwrap(self)
 
     @classmethod
-    @outside_dynamo
+    @never_traced
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        form = cls._form
-        route = form.routes.get(func)
-        if route is None:
-            route = form.routes[func] = routes.choose(form, func, EncodedView._form)
-        return route(args, kwargs or {})
+        tracer = set_tracer(None)
+        try:
+            form = cls._form
+            route = form.routes.get(func)
+            if route is None:
+                route = form.routes[func] = routes.choose(form, func, EncodedView._form)
+            return _C.lend_version(route(args, kwargs or {}))
+        finally:
+            set_tracer(tracer)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # `flatten_state_dict` stores this context in files, so its shape must not change.
@@ -195,23 +207,29 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         parts = cls._form.bind((), dict.fromkeys(cls.inner_names) | inner | dict(metadata))
         wrapper: _Self = cls._form.assemble(parts, size, stride, dtype)
         if cls._form.is_transparent:
+            _compiled_views.watch_graph()
             only = wrapper.decode()
             equate_layouts(only, size, stride)
             # An inner tensor that was loaded from a file may have other strides than `stride`.
             if type(only) is Tensor:
-                follow_inner(wrapper, only)
+                _C.follow_inner(wrapper, only)
         elif is_empty_fake(first := next(iter(inner.values())), size):
             # torch.compile resizes the storage of an empty fake, which a guarded one would refuse.
             # The shadow of a fake tensor's storage is not guarded.
             _C.shadow_inner(wrapper, first)
+        _join_versions(wrapper)
         return wrapper
 
     def _inner_with_same_layout(self) -> Tensor | None:
         return self.decode() if self._form.is_transparent else None
 
-    def _traced_functions(self) -> list[Callable[..., Any]]:
-        overrides = [override for table in self._form.overrides() for override in table.values()]
-        return [type(self).decode, type(self).encode, *overrides]
+    def _alike_view_of(self, base: Tensor) -> Tensor | None:
+        if views.elements_of(self) != views.elements_of(base):
+            return None
+        if type(base) is type(self):
+            return base
+        fits = _views.is_window(self, base)
+        return _views.in_layers(_views.peel(self)[0], base) if fits else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return wrappers.reduce_wrapper(self)
@@ -224,18 +242,20 @@ class WrapperTensor(CompileHooks, GuardedTensor):
             # `t_` on one of the two wrappers does not change the other.
             inner = self.decode().detach()
             setattr(self, self.inner_names[0], inner)
-            follow_inner(self, inner)
+            _C.follow_inner(self, inner)
+        _join_versions(self)
 
     @GuardedTensor.data.setter  # type: ignore[attr-defined, untyped-decorator]
     def data(self, other: Tensor) -> None:
         form = self._form
         if isinstance(other, Tensor) and type(other) is not type(self):
             if form.is_transparent:
-                other = form.assemble({**form.metadata(self), self.inner_names[0]: other.detach()})
+                other = form.around(other.detach(), form.metadata(self))
             elif form.can_encode:
                 with transforms.no_autocast():
                     other = _writes.encoded_like(self, other.detach().clone())
         GuardedTensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        _C.lend_version(self)
 
     @outside_dynamo
     def __repr__(self) -> str:  # type: ignore[override]
@@ -286,9 +306,17 @@ def _check_untransformed(cls: type, parts: list[Any]) -> None:
         )
 
 
-def _share_version(tensor: Tensor, source: Tensor) -> None:
-    if not (tensor.is_inference() or source.is_inference()):
-        _C.share_version(tensor, source)
+def _join_versions(wrapper: WrapperTensor) -> None:
+    """See Note [One version for a wrapper and its inner tensors] in csrc/python/view_bindings.cpp.
+
+    The counter is that of the first inner tensor, which the caller may still hold and write to.
+    """
+    for name in wrapper.inner_names:
+        if (first := getattr(wrapper, name)) is not None:
+            if not first.is_inference():
+                _C.follow_version(wrapper, first)
+            break
+    _C.lend_version(wrapper)
 
 
 def _check_declarations(cls: type[WrapperTensor]) -> None:
