@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
-from subclass.kinds import Book, Mine, aliases, scaled, values
+from subclass.kinds import Book, Mine, Scaled, aliases, scaled, values
 
 both_classes = pytest.mark.parametrize("cls", [Book, Mine])
 
@@ -128,6 +129,28 @@ def test_an_encoded_tensor_compiles_and_its_metadata_is_guarded():
     assert compiled(w).tolist() == [0, 1, 2]
     w.shift = 1
     assert compiled(w).tolist() == [2, 3, 4]
+
+
+def factor():
+    return 2
+
+
+class Helped(Scaled):
+    def decode(self):
+        return self.codes * factor()
+
+
+def test_an_edit_to_what_decode_calls_is_seen_although_the_disk_cache_is_warm(monkeypatch):
+    def run():
+        torch.compiler.reset()
+        counters.clear()
+        return torch.compile(lambda w: w + 0, fullgraph=True)(w).tolist()
+
+    w = Helped(torch.ones(1, 1), torch.ones(()))
+    assert run() == run() == [[2]]
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+    monkeypatch.setitem(globals(), "factor", lambda: 3)
+    assert run() == [[3]]
 
 
 def test_a_compiled_plain_function_takes_a_wrapped_gradient():

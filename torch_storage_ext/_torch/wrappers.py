@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_storage_ext._torch.compile_hooks import bypass_disk_cache, is_making_a_cache_key
+
 make_unguarded: Any = Tensor._make_wrapper_subclass
 # A `with` block in which no subclass's __torch_function__ runs.
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
@@ -20,6 +22,8 @@ def reduce_wrapper(wrapper: Any) -> tuple[Any, tuple[Any, ...]]:
     `torch.load(weights_only=True)` trusts both of the functions that this names, so the user has
     to allow only the class.
     """
+    if is_making_a_cache_key():
+        bypass_disk_cache(wrapper)
     wrapper._clear_non_serializable_cached_data()
     layout = (tuple(wrapper.size()), wrapper.stride(), wrapper.storage_offset(), wrapper.layout)
     args = (type(wrapper), wrapper.dtype, *layout, wrapper.device, wrapper.requires_grad)

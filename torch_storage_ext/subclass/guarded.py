@@ -10,7 +10,7 @@ from torch.types import Device
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch import traceable, wrappers
-from torch_storage_ext._torch.compile_hooks import is_refaking
+from torch_storage_ext._torch.compile_hooks import bypass_disk_cache, is_refaking
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.subclass.aliasing import relayout
 
@@ -94,6 +94,8 @@ class GuardedTensor(Tensor):
     """Replaces the methods of `Tensor` that use a wrapper's own storage."""
 
     __slots__ = ()
+
+    _stable_hash_for_caching = bypass_disk_cache
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.is_conj() or self.is_neg():
