@@ -226,6 +226,39 @@ def test_a_write_to_an_overrides_result_leaves_the_argument_whose_codes_it_reuse
     assert w.tolist() == matrix().tolist()
 
 
+@pytest.mark.parametrize("op", [aten.neg, aten.negative])
+def test_a_copy_into_an_overrides_result_leaves_the_argument_without_encode_too(op):
+    cls = type("Negating", (Scaled,), {})
+    cls.implements(op)(lambda func, w: cls(w.codes, -w.scale, dtype=w.dtype))
+    w, source = (cls(torch.full((2,), code), torch.tensor(1.0)) for code in (1.0, 5.0))
+    negated = op(w)
+    assert negated.copy_(source).tolist() == [5, 5]
+    assert w.tolist() == [1, 1]
+
+
+def test_the_results_of_one_override_share_nothing_with_each_other():
+    cls = type("Sorting", (Scaled,), {})
+
+    @cls.implements(aten.aminmax)
+    def _(func, w):
+        scale = w.scale.clone()
+        return tuple(cls(codes, scale) for codes in func(w.codes))
+
+    least, most = cls(torch.tensor([1.0, 2]), torch.tensor(1.0)).aminmax()
+    least.copy_(cls(torch.tensor(1.0), torch.tensor(9.0)))
+    assert (least.item(), most.item()) == (9, 2)
+
+
+@pytest.mark.parametrize("result", [lambda w: w.inner, lambda w: type(w)(w.inner)])
+@pytest.mark.parametrize("decode", [{}, {"decode": lambda w: w.inner}], ids=["clear", "encoded"])
+def test_an_override_that_returns_its_arguments_memory_still_gives_a_new_tensor(decode, result):
+    cls = type("Lazy", (tse.WrapperTensor,), decode)
+    cls.implements(aten.abs)(lambda func, w: result(w))
+    w = cls(torch.ones(2))
+    assert w.abs().tolist() == [1, 1]
+    assert not tse.shares_memory(w.abs(), w)
+
+
 def test_codes_of_another_dtype_are_never_copied_as_they_are():
     codes = torch.full((1, 2), 200, dtype=torch.uint8)
     with pytest.raises(NotImplementedError, match=r"its codes is torch.uint8 .* not torch.int8"):

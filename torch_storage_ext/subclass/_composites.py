@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch import composites, transforms
 from torch_storage_ext._torch.pytree import tree_leaves, tree_map
 from torch_storage_ext._torch.wrappers import without_torch_function
 from torch_storage_ext.subclass._form import Form
 from torch_storage_ext.subclass._gradients import has_tangent
-from torch_storage_ext.subclass._sharing import share_a_storage
 
 
 def intercept(form: Form) -> None:
@@ -81,8 +81,10 @@ def _make_runner(spelling: Any, op: Any) -> Callable[..., Any]:
             # Some ops return a view without declaring it, as `einsum("ij->ji", x)` does. Only
             # their parts tell autograd of the view, so that it can follow a write through it.
             is_recording = forward or torch.is_grad_enabled()
-            may_be_view = is_recording and not is_linear and share_a_storage(values, tensors)
-            if may_be_view and share_a_storage(view := call(), tensors):
+            may_be_view = (
+                is_recording and not is_linear and _C.hold_a_common_storage(values, tensors)
+            )
+            if may_be_view and _C.hold_a_common_storage(view := call(), tensors):
                 return view
             if not (backward or forward):
                 return values

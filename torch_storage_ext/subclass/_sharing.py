@@ -1,8 +1,8 @@
-"""Checks on the memory that the inner tensors of an encoded tensor share with other tensors.
+"""Checks on the memory that the inner tensors of a wrapper share with other tensors.
 
 A write replaces the contents of the inner tensors. That is right only if every alias of the tensor
 shares them, and no other tensor does. An override can break the first condition by copying in a
-view op, and the second by reusing an argument's inner tensors in a new result.
+view op, and the second by reusing an argument's memory, or another result's, in a new result.
 """
 
 import weakref
@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch import traceable, undeclared
 from torch_storage_ext.storage import storage_id
-from torch_storage_ext.subclass._form import Override, form_of, is_dense, is_encoded
+from torch_storage_ext.subclass._form import form_of, is_dense, is_encoded
 
 # The storages of inner tensors that the override of a view op copied where it should have viewed.
 _copies: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -24,43 +25,35 @@ def has_values(tensor: Tensor) -> bool:
     return all(type(t) in (Tensor, nn.Parameter) and not t.is_meta for t in leaves)
 
 
-def share_a_storage(a: Any, b: Any) -> bool:
-    """Whether any tensor in `a` has a storage in common with one in `b`, inner tensors included."""
-    return not _storages_in(a).isdisjoint(_storages_in(b))
+def note_copies(out: Any, args: Any, kwargs: Any) -> Any:
+    """Remembers which inner tensors the override of a view op copied. It returns `out`."""
+    shared = _storages_in(args)
+    for view in filter(is_encoded, undeclared.tensors_in(out)):
+        for leaf in traceable.leaves(view):
+            if type(leaf) is Tensor and storage_id(leaf) not in shared:
+                _copies.add(leaf.untyped_storage())
+    return out
 
 
-def noting_copies(override: Override) -> Override:
-    """Wraps the override of a view op, to remember which inner tensors it copied."""
-
-    def run(func: Any, *args: Any, **kwargs: Any) -> Any:
-        out = override(func, *args, **kwargs)
-        shared = _storages_in(args)
-        for view in filter(is_encoded, undeclared.tensors_in(out)):
-            for leaf in traceable.leaves(view):
-                if type(leaf) is Tensor and storage_id(leaf) not in shared:
-                    _copies.add(leaf.untyped_storage())
+def unshare(out: Any, args: Any, kwargs: Any) -> Any:
+    """The result of any other override, with copies of what it shares with another tensor."""
+    others = [args, [*kwargs.values()]] if kwargs else args
+    if isinstance(out, Tensor) and not _C.hold_a_common_storage(out, others):
         return out
+    return _unshared(out, [others])
 
-    return run
 
-
-def unsharing(override: Override) -> Override:
-    """Wraps the override of any other op, to copy a result that reuses an argument's memory."""
-
-    def run(func: Any, *args: Any, **kwargs: Any) -> Any:
-        out = override(func, *args, **kwargs)
-        shared = _storages_in([*args, *kwargs.values()])
-
-        def unshare(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(unshare, value))
-            if is_encoded(value) and not form_of(value).is_view and shared & _storages_in(value):
-                return form_of(value).map_inner(value, Tensor.clone)
-            return value
-
-        return unshare(out)
-
-    return run
+def _unshared(value: Any, others: list[Any]) -> Any:
+    """`value`, with copies of the tensors that `others` use. It then joins `others` itself."""
+    if type(value) in (list, tuple):
+        return type(value)([_unshared(item, others) for item in value])
+    if _C.hold_a_common_storage(value, others):
+        if is_encoded(value) and not form_of(value).is_view:
+            value = form_of(value).map_inner(value, lambda inner: _unshared(inner, [*others]))
+        else:
+            value = value.clone()
+    others.append(value)
+    return value
 
 
 def why_unsafe_to_change(wrapper: Tensor, inner: Tensor) -> str | None:

@@ -4,13 +4,16 @@ A *route* is a function from an op's args and kwargs to its result. One is chose
 overload at the first call, and cached. The defaults are in _transparent.py and _encoded.py.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch_storage_ext._torch import schemas
+from torch_storage_ext._torch import schemas, undeclared
 from torch_storage_ext.subclass import _encoded, _sharing, _transparent
 from torch_storage_ext.subclass._form import Form, Override, Route
 from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
+
+_Check = Callable[[Any, Any, Any], Any]  # From a result, args and kwargs to the result.
 
 
 def choose(form: Form, func: Any, view_form: Form) -> Route:
@@ -33,29 +36,36 @@ def choose(form: Form, func: Any, view_form: Form) -> Route:
     for table in overrides:
         for op in (func.overloadpacket, func):
             if op in table:
-                route = partial(_run_override, _watched(form, func, table[op]), route, func)
+                route = partial(_run_override, table[op], _check_of(form, func), route, func)
     return route
 
 
-def _watched(form: Form, func: Any, override: Override) -> Override:
-    """`override`, with the checks that keep later writes to its result right. See _sharing.py."""
+def _check_of(form: Form, func: Any) -> _Check | None:
+    """What keeps later writes to an override's result right. See _sharing.py."""
     plan = schemas.plan(func)
-    if form.is_transparent or any(link.writes for link in plan.links):
-        return override
+    if undeclared.written_arguments(func):
+        return None
+    if form.is_transparent:
+        # What a composite op such as `einsum` shares is made a view, as it is for plain tensors.
+        return None if plan.links or plan.may_copy else _sharing.unshare
     if not plan.links:  # The schema promises a new result.
-        return _sharing.unsharing(override) if form.can_encode else override
+        return _sharing.unshare
     # An op such as `reshape` or `to` is free to return either a view or a copy.
-    return override if plan.may_copy else _sharing.noting_copies(override)
+    return None if plan.may_copy else _sharing.note_copies
 
 
 def _decompose(func: Any, args: Any, kwargs: Any) -> Any:
     return return_and_correct_aliasing(func, args, kwargs, schemas.decompose(func, args, kwargs))
 
 
-def _run_override(override: Override, default: Route, func: Any, args: Any, kwargs: Any) -> Any:
+def _run_override(
+    override: Override, check: _Check | None, default: Route, func: Any, args: Any, kwargs: Any
+) -> Any:
     out = override(func, *args, **kwargs)
     if out is NotImplemented:
         return default(args, kwargs)
+    if check is not None:
+        out = check(out, args, kwargs)
     return return_and_correct_aliasing(func, args, kwargs, out)
 
 
