@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed
 
+from torch_storage_ext._torch import callers
+
 _dist: Any = torch.distributed
 _aten = torch.ops.aten
 
@@ -24,6 +26,11 @@ _SHARDERS = {
     "_init_sharded_param": "fully_shard",
     "flatten_tensors": "FullyShardedDataParallel",
     "distribute_tensor": "distribute_tensor",
+}
+# These take a tensor for a wrapper if its address is 0.
+_STAGERS = {
+    ("torch.distributed.checkpoint._state_dict_stager", "_offload_tensor"),
+    ("torch.distributed._state_dict_utils", "tensor_func"),
 }
 
 
@@ -45,6 +52,11 @@ def sharder_in_progress() -> str | None:
             if sharder and frame.f_globals["__name__"].startswith("torch.distributed."):
                 return sharder
     return None
+
+
+def is_called_by_stager() -> bool:
+    """Whether our caller, directly, is the part of `async_save` that copies a state dict."""
+    return callers.outside_caller() in _STAGERS
 
 
 def is_collective(func: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.types import Device
 
 from torch_storage_ext import _C
-from torch_storage_ext._torch import traceable, wrappers
+from torch_storage_ext._torch import distributed, traceable, wrappers
 from torch_storage_ext._torch.compile_hooks import bypass_disk_cache, is_refaking
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.subclass.aliasing import relayout
@@ -131,6 +131,8 @@ class GuardedTensor(Tensor):
         try:
             return super().data_ptr()
         except RuntimeError as error:
+            if distributed.is_called_by_stager():
+                return 0  # It only wants to know whether this is a wrapper.
             # This is still a RuntimeError, and libraries such as peft take it to mean that the
             # tensor has no address.
             raise NotImplementedError(str(error)) from None

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch_storage_ext._torch import schemas, undeclared
-from torch_storage_ext.subclass import _encoded, _sharing, _transparent
+from torch_storage_ext.subclass import _encoded, _sharing, _staging, _transparent
 from torch_storage_ext.subclass._form import Form, Override, Route
 from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
 
@@ -37,6 +37,8 @@ def choose(form: Form, func: Any, view_form: Form) -> Route:
         for op in (func.overloadpacket, func):
             if op in table:
                 route = partial(_run_override, table[op], _check_of(form, func), route, func)
+    if func in _staging.ALLOCATORS:
+        route = partial(_staging.allocate_if_staging, func, route)
     return route
 
 
