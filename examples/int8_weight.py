@@ -11,9 +11,10 @@ import json
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_storage_ext as tse
 
@@ -70,8 +71,12 @@ def quantize_matrices(model):
 
 def save(model, directory):
     tensors, metadata = tse.flatten_state_dict(model.state_dict())
-    # The metadata refers to the tensors by name, so transformers must not rename them.
-    model.save_pretrained(directory, state_dict=tensors, save_original_format=False)
+    model.save_pretrained(
+        directory,
+        state_dict=tensors,
+        save_original_format=False,  # The metadata refers to the tensors by their names.
+        variant="flat",  # Then from_pretrained(directory) raises, and makes up no weights.
+    )
     (directory / METADATA_FILE).write_text(json.dumps(metadata))
 
 
@@ -80,11 +85,10 @@ def load(directory):
     for shard in directory.glob("*.safetensors"):
         tensors |= load_file(shard)
     metadata = json.loads((directory / METADATA_FILE).read_text())
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(directory))
-    model.requires_grad_(False)
-    model.load_state_dict(tse.unflatten_state_dict(tensors, metadata, [Int8Weight]), assign=True)
-    model.tie_weights()
-    return model.eval()
+    state = tse.unflatten_state_dict(tensors, metadata, [Int8Weight])
+    config = transformers.AutoConfig.from_pretrained(directory)
+    model_class = getattr(transformers, config.architectures[0])
+    return model_class.from_pretrained(None, config=config, state_dict=state).requires_grad_(False)
 
 
 def weight_bytes(model):

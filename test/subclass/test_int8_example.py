@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import re
 import weakref
 
@@ -87,9 +88,14 @@ def test_it_round_trips_through_safetensors_into_a_model_that_was_built_on_meta(
     assert_same_int8_model(other, quantized)
 
 
-def test_it_round_trips_through_save_pretrained(models, tmp_path):
-    example.save(models[0], tmp_path)
-    assert_same_int8_model(example.load(tmp_path), models[0])
+@pytest.mark.parametrize("shard_size", ["1GB", "4KB"])
+def test_it_round_trips_through_save_pretrained(models, tmp_path, shard_size):
+    model = models[0]
+    model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size=shard_size)
+    example.save(model, tmp_path)
+    assert_same_int8_model(example.load(tmp_path), model)
+    with pytest.raises(OSError, match="no file named"):  # It would find no weight by its name.
+        type(model).from_pretrained(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")  # safetensors tries that next.
