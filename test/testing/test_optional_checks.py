@@ -12,6 +12,7 @@ from torch_storage_ext import WrapperTensor
 from torch_storage_ext.testing import check_subclass
 
 CHECKS = ["gradient", "compile", "serialization"]
+NO_HISTORY = "two tensors share memory but not history"
 
 
 class Clear(WrapperTensor):
@@ -97,8 +98,38 @@ def test_gradient_check_covers_forward_mode_a_cut_graph_and_a_backward_that_rais
         ("square", "forward mode gives wrong values"),
         ("exp", "backward loses a derivative"),
         ("tanh", "backward raises AttributeError"),
+        ("wrap", NO_HISTORY),
     }
     assert report.declined == {("sigmoid", "gradient"): "NotImplementedError: inference only"}
+
+
+class Into(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, tensor: Boxed(tensor.detach()))
+    backward = staticmethod(lambda ctx, gradient: gradient.inner)
+
+
+class OutOf(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, boxed: boxed.inner.detach())
+    backward = staticmethod(lambda ctx, gradient: Boxed(gradient))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap", "faulty"),
+    [
+        (Into.apply, OutOf.apply, ["wrap", "unwrap"]),
+        (lambda t: Into.apply(t.clone()), lambda w: OutOf.apply(w).clone(), []),
+        (lambda t: Boxed(t.detach()), Boxed.read, []),
+    ],
+    ids=["shared", "copied", "detached"],
+)
+def test_gradient_check_finds_memory_that_is_shared_without_history(wrap, unwrap, faulty):
+    report = check_subclass(wrap, unwrap=unwrap, ops=["sin"], samples_per_op=1, checks=["gradient"])
+    found = [finding for finding in report.findings if finding.kind == "gradient"]
+    assert [(finding.op, finding.cause) for finding in found] == [(op, NO_HISTORY) for op in faulty]
+    assert {op for op, _ in report.calls} == {"sin"}
+    for finding in found:
+        with pytest.raises(AssertionError, match="but not the gradient through it"):
+            run_in_process(finding.repro)
 
 
 def test_gradient_of_activations_through_a_frozen_quantized_weight_is_held_to_full_precision():

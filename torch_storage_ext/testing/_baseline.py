@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_storage_ext.testing._calls import VARIANTS
+from torch_storage_ext.testing._calls import BOUNDARY_OPS, VARIANTS
 from torch_storage_ext.testing._report import CHECKS, KINDS, Finding, Report
 
 _HEADER = [
@@ -125,7 +125,7 @@ class Baseline:
             entry
             for entry in self.entries.keys() - map(Entry.of, report.findings)
             if entry.is_finding
-            if ops is None or entry.op in ops
+            if ops is None or entry.op in (*ops, *BOUNDARY_OPS)
             if entry.kind not in CHECKS or entry.kind in checks
         )
 

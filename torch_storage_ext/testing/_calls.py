@@ -1,5 +1,6 @@
 """The calls that a sweep makes: OpInfo samples, each in several variants."""
 
+import copy
 import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from torch_storage_ext._torch import opinfo
 from torch_storage_ext._torch.pytree import tree_leaves
 
 VARIANTS = ("functional", "method", "inplace", "out", "out_empty", "weight")
+# The `gradient` check reports under these names what is wrong with wrapping and unwrapping.
+BOUNDARY_OPS = ("wrap", "unwrap")
 
 # The position of the weight among the arguments of the ops that layers use. A quantized class has
 # special kernels for a quantized weight with plain activations, which only this variant reaches.
@@ -53,7 +56,17 @@ def select_ops(names: Sequence[str] | None) -> list[Any]:
     return [info for info in infos if info.name in names or opinfo.full_name(info) in names]
 
 
+def boundary_ops() -> list[Any]:
+    """An OpInfo for each of `BOUNDARY_OPS`. Only its samples are used, which are single tensors."""
+    infos = [copy.copy(find_op("neg")) for _ in BOUNDARY_OPS]
+    for info, name in zip(infos, BOUNDARY_OPS, strict=True):
+        info.name = name
+    return infos
+
+
 def find_op(full_name: str) -> Any:
+    if full_name in BOUNDARY_OPS:
+        return boundary_ops()[BOUNDARY_OPS.index(full_name)]
     return next(info for info in select_ops([full_name]) if opinfo.full_name(info) == full_name)
 
 

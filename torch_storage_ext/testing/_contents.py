@@ -85,17 +85,22 @@ def _copied_out(tensor: Tensor) -> Tensor:
     return plain
 
 
+def unwrapping_methods(cls: type, *more_names: str) -> list[Convert]:
+    """The methods of `cls` whose names suggest that they give an instance's values."""
+    return [
+        method
+        for name in (*_UNWRAPPING_METHODS, *more_names)
+        if (method := getattr(cls, name, None)) and method != getattr(Tensor, name, None)
+    ]
+
+
 def guess_values(tensor: Tensor, unwrap: Convert | None) -> Iterator[Tensor]:
     """Plain tensors that may hold `tensor`'s values, the likeliest first.
 
     The later guesses run the class's own code, which may be faulty, so each guess is made only
     when the caller asks for it.
     """
-    methods = [
-        partial(method, tensor)
-        for name in _UNWRAPPING_METHODS
-        if (method := getattr(type(tensor), name, None)) and method != getattr(Tensor, name, None)
-    ]
+    methods = [partial(method, tensor) for method in unwrapping_methods(type(tensor))]
     if unwrap is not None:
         methods.append(partial(unwrap, tensor))
     for read in (partial(_first_payload, tensor), *methods, partial(_copied_out, tensor)):

@@ -15,7 +15,7 @@ class Finding:
     """The first call in which one variant of one op showed one kind of fault.
 
     Attributes:
-        op: The OpInfo name.
+        op: The OpInfo name, or `wrap` or `unwrap` for a fault in those.
         variant: `functional`, `method`, `inplace`, `out`, `out_empty` or `weight`.
         kind: `alias`, `identity`, `metadata`, `version`, `value`, `error` or `crash`, or the
             check that found it: `gradient`, `compile` or `serialization`.

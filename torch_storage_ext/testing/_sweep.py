@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from torch_storage_ext.testing._calls import select_ops
+from torch_storage_ext.testing._calls import boundary_ops, select_ops
 from torch_storage_ext.testing._compile import warm_up
 from torch_storage_ext.testing._contents import Convert
 from torch_storage_ext.testing._isolation import ChildLost, hide_accelerators, in_child
@@ -141,6 +141,8 @@ def _supervise(settings: Settings) -> Iterator[tuple[int, int] | Sweep]:
     """Yields (ops done, ops in all) as it goes, and the result last."""
     hide_accelerators()
     infos = select_ops(settings.ops)
+    if "gradient" in settings.checks:
+        infos = [*infos, *boundary_ops()]
     jobs, ops_done = [], []
     for number, info in enumerate(infos):
         for job in jobs_of(info, settings.checks):

@@ -11,10 +11,19 @@ import torch
 
 from torch_storage_ext._torch import opinfo, process_groups
 from torch_storage_ext.testing import _samples
-from torch_storage_ext.testing._calls import VARIANTS, Arguments, Call, copies, has_variant
+from torch_storage_ext.testing._calls import (
+    BOUNDARY_OPS,
+    VARIANTS,
+    Arguments,
+    Call,
+    boundary_ops,
+    copies,
+    has_variant,
+)
 from torch_storage_ext.testing._compare import compare
 from torch_storage_ext.testing._compile import check_compile, warm_up
 from torch_storage_ext.testing._gradient import check_gradient
+from torch_storage_ext.testing._history import check_history
 from torch_storage_ext.testing._isolation import ChildLost
 from torch_storage_ext.testing._observe import observe
 from torch_storage_ext.testing._outcome import Outcome, brief, judge, raises
@@ -85,6 +94,8 @@ class _Attempt(enum.Enum):
 
 
 def jobs_of(info: Any, checks: tuple[str, ...]) -> list[Job]:
+    if info.name in BOUNDARY_OPS:
+        return [Job(info.name, info.name, "functional", "gradient")]
     return [
         Job(info.name, opinfo.full_name(info), variant, check)
         for check in (None, *checks)
@@ -99,7 +110,8 @@ def jobs_of(info: Any, checks: tuple[str, ...]) -> list[Job]:
 def run_check(check: str | None, call: Call, subject: Subject) -> Outcome:
     """Raises NothingToCompare, and nothing else."""
     try:
-        return _CHECKS[check].run(call, subject)
+        run = check_history if call.info.name in BOUNDARY_OPS else _CHECKS[check].run
+        return run(call, subject)
     except NothingToCompare:
         raise
     except Exception as error:  # It came from `unwrap`, or from a tensor's metadata.
@@ -117,7 +129,8 @@ def _accepted_call(info: Any, variant: str, arguments: Arguments) -> Call | None
 class _Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._infos = {opinfo.full_name(info): info for info in opinfo.database()}
+        infos = [*opinfo.database(), *boundary_ops()]
+        self._infos = {opinfo.full_name(info): info for info in infos}
         self._loaded: tuple[str, list[Arguments]] = ("", [])
 
     def run(self, index: int, job: Job) -> Iterator[object]:
