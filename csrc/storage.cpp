@@ -202,10 +202,8 @@ void set_storage(c10::TensorImpl& tensor, const c10::Storage& source) {
     return;
   }
   check_readable(tensor, source);
-  if (!is_strided_nested(tensor)) {
-    // Before the swap, as this throws for an inference tensor outside inference mode.
-    tensor.bump_version();
-  }
+  // Before the swap, as this throws for an inference tensor outside inference mode.
+  tensor.bump_version();
   swap_storage(tensor, source);
 }
 

@@ -253,5 +253,5 @@ def test_a_strided_nested_tensor_takes_a_buffer_that_holds_it(ops):
     with pytest.raises(RuntimeError, match="too small"):
         ops.unsafe_set_storage_(nested, torch.zeros(15))
     ops.unsafe_set_storage_(nested, torch.zeros(16))
-    assert nested._version == 0
+    assert nested._version == 1  # Or backward would read the new values in silence.
     assert [row.sum() for row in nested.unbind()] == [0, 0]
