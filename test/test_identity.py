@@ -15,6 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import tensor_kinds as kinds
 import torch_storage_ext as tse
+from subclass.kinds import Unguarded
 from torch_storage_ext import _overlap
 
 BUFFER_BYTES = 8192
@@ -185,6 +186,13 @@ class TestSharesMemory:
         a, b = (torch.Tensor._make_wrapper_subclass(Opaque, (4,)) for _ in range(2))
         assert not shares(a, b)
         assert shares(a, tse.unsafe_set_storage_(b, a))
+
+    def test_a_wrapper_that_does_not_name_its_inner_tensor_shares_what_it_holds(self):
+        t = torch.ones(4)
+        first, second = Unguarded(t[:2]), Unguarded(Unguarded(t[1:]))
+        assert shares(first, t)
+        assert shares(first, second)
+        assert not shares(first, Unguarded(t[2:]))
 
     @pytest.mark.parametrize(
         "make",

@@ -37,7 +37,7 @@ def shares_memory(a: Tensor | UntypedStorage, b: Tensor | UntypedStorage) -> boo
 
     The answer is exact for any strides, offsets and dtypes, and no data is read. Separate storages
     over the same bytes share memory, but a tensor and its copy-on-write clone do not. A wrapper
-    with `__tensor_flatten__` shares what its inner tensors share. Tensors with no address (meta,
+    shares what the tensors that it holds share. Tensors with no address (meta,
     fake, freed, or on MPS) share memory when they overlap in one storage.
 
     Raises:
@@ -101,12 +101,23 @@ class StorageContext:
             return self._keys.setdefault(identity, len(self._keys))
 
 
+def _holders(tensor: Tensor, outer: tuple[int, ...] = ()) -> Iterator[Tensor]:
+    """`element_holders`, and what is found in the wrappers that do not name their inner tensors."""
+    for holder in element_holders(tensor):
+        yield holder
+        if type(holder) is not Tensor and _C.is_wrapper_with_layout(holder):
+            path = (*outer, id(holder))  # A view may point back to its base, and the base to it.
+            for held in _C.held_tensors(holder):
+                if id(held) not in path:
+                    yield from _holders(held, path)
+
+
 def _locate(x: Tensor | UntypedStorage, owner: int = 0) -> Iterator[tuple[Hashable, Footprint]]:
     """The bytes of `x`'s elements, each set with the address space that it lies in.
 
     That space is the device, or for a storage with no address the storage itself.
     """
-    for part in element_holders(x) if isinstance(x, Tensor) else [x]:
+    for part in _holders(x) if isinstance(x, Tensor) else [x]:
         identity, address, storage_bytes, copy_on_write = _C.describe_storage(part)
         if (layout := _layout(part)) is None:
             continue
