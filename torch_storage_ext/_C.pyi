@@ -41,7 +41,8 @@ def held_tensors(wrapper: Tensor) -> list[Tensor]: ...
 def hold_a_common_storage(a: Any, b: Any) -> bool:
     """Whether a tensor in `a` has the storage of one in `b`. It looks into lists and wrappers."""
 
-def call_with_math_bits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+def call_with_math_bits(route: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """`route(args, kwargs)`. See `honour_math_bits` in csrc/torch_compat.h."""
 
 # csrc/python/view_bindings.cpp
 def make_view(

@@ -173,10 +173,8 @@ PyObject* py_hold_a_common_storage(PyObject* const* args) {
 }
 
 PyObject* py_call_with_math_bits(PyObject* const* args) {
-  TORCH_CHECK_TYPE(
-      PyTuple_Check(args[1]) && PyDict_Check(args[2]), "args must be a tuple and kwargs a dict");
   const auto guard = compat::honour_math_bits();
-  return PyObject_Call(args[0], args[1], args[2]);
+  return PyObject_Vectorcall(args[0], args + 1, 2, nullptr);
 }
 
 }  // namespace
@@ -196,7 +194,7 @@ std::vector<FunctionSpec> wrapper_functions() {
       {"storage_behind", {"storage"}, 1, py_storage_behind},
       {"held_tensors", {"wrapper"}, 1, py_held_tensors},
       {"hold_a_common_storage", {"a", "b"}, 2, py_hold_a_common_storage},
-      {"call_with_math_bits", {"func", "args", "kwargs"}, 3, py_call_with_math_bits},
+      {"call_with_math_bits", {"route", "args", "kwargs"}, 3, py_call_with_math_bits},
   };
 }
 

@@ -41,7 +41,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.hold_a_common_storage(w, pair),
             lambda: _C.storage_behind(mine.untyped_storage()),
             lambda: (_C.held_tensors(w), _C.held_tensors(slotted)),
-            lambda: _C.call_with_math_bits(isinstance, (w, Book), {}),
+            lambda: _C.call_with_math_bits(isinstance, w, Book),
         ]
         slow = [
             lambda: correct(aten.t_.default, (other,), None, view),

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import torch_storage_ext as tse
-from subclass.kinds import Mine, aliases, layout, scaled, values
+from subclass.kinds import Book, Mine, aliases, layout, scaled, values
 from support import run_code
 
 
@@ -205,6 +205,25 @@ def test_conjugate_and_negative_bits_are_honoured(program, lazy):
     plain, inner = (z.clone().conj() if lazy else z.clone() for _ in range(2))
     torch.testing.assert_close(program(Mine(inner)).inner, program(plain))
     torch.testing.assert_close(inner, plain)
+
+
+class Conjugated(tse.WrapperTensor):
+    def decode(self):
+        return self.inner.conj() * 1
+
+
+def overriding_pinv():
+    cls = type("Overriding", (Mine,), {})
+    op = torch.ops.aten.linalg_pinv
+    cls.implements(op)(lambda func, w, **options: func(w.inner, **options))
+    return cls
+
+
+@pytest.mark.parametrize("wrap", [Book, overriding_pinv(), lambda z: Conjugated(z.conj_physical())])
+def test_lazy_conjugation_works_in_the_code_of_a_class(wrap):
+    z = torch.randn(3, 3, dtype=torch.complex64)
+    result = torch.linalg.pinv(wrap(z))
+    torch.testing.assert_close(torch.tensor(values(result)), torch.linalg.pinv(z))
 
 
 def test_assigning_a_plain_tensor_as_data_wraps_it():

@@ -180,7 +180,7 @@ class Form:
         args = tuple(self._unwrap_all(args, found))
         if kwargs:
             kwargs = dict(zip(kwargs, self._unwrap_all(kwargs.values(), found), strict=True))
-        return _C.call_with_math_bits(func, args, kwargs), found
+        return func(*args, **kwargs), found
 
     def _unwrap_all(self, values: Iterable[Any], found: list[Any]) -> list[Any]:
         # Unrelated wrapper classes stay wrapped, and get their turn when the op is called again.

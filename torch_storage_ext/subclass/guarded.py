@@ -1,6 +1,8 @@
 """Wrappers whose absent data cannot be reached. See Note [Guarded storages] in csrc/wrapper.h."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.subclass.aliasing import relayout
 
 _Wrapper = TypeVar("_Wrapper", bound=Tensor)
+_Function = TypeVar("_Function")
 _TENSOR_DATA: Any = Tensor.data
 
 
@@ -72,7 +75,32 @@ def make_wrapper_subclass(
         storage_size,
     )
     _C.guard_storage(wrapper)
+    if dtype is not None and dtype.is_complex:
+        _dispatch_with_math_bits(cls)
     return wrapper
+
+
+def _dispatch_with_math_bits(cls: Any) -> None:
+    """Makes lazy conjugation work inside the class's `__torch_dispatch__`.
+
+    torch switches it off there, so a kernel that conjugates for its own use gives wrong values.
+    """
+    own = inspect.getattr_static(cls, "__torch_dispatch__")
+    if not isinstance(own, classmethod | staticmethod) or hasattr(own.__func__, "has_math_bits"):
+        return
+
+    @functools.wraps(own.__func__)
+    def dispatch(actual: type, *args: Any, **kwargs: Any) -> Any:
+        bound = own.__get__(None, actual)
+        return _C.call_with_math_bits(lambda args, kwargs: bound(*args, **kwargs), args, kwargs)
+
+    cls.__torch_dispatch__ = classmethod(with_math_bits(dispatch))
+
+
+def with_math_bits(dispatch: _Function) -> _Function:
+    """Marks a `__torch_dispatch__` that runs its ops through `call_with_math_bits`."""
+    dispatch.has_math_bits = True  # type: ignore[attr-defined]
+    return dispatch
 
 
 def _insert_guarded_base(cls: Any) -> None:

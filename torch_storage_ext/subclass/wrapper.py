@@ -19,7 +19,7 @@ from torch_storage_ext.subclass import (
     routes,
 )
 from torch_storage_ext.subclass._form import Form, LazyView
-from torch_storage_ext.subclass.guarded import GuardedTensor
+from torch_storage_ext.subclass.guarded import GuardedTensor, with_math_bits
 
 _Self = TypeVar("_Self", bound="WrapperTensor")
 _Override = TypeVar("_Override", bound=Callable[..., Any])
@@ -179,6 +179,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         return _gradients.unwrap(self)
 
     @classmethod
+    @with_math_bits
     @never_traced
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -189,7 +190,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
             route = form.routes.get(func)
             if route is None:
                 route = form.routes[func] = routes.choose(form, func, EncodedView._form)
-            return _C.lend_version(route(args, kwargs or {}))
+            return _C.lend_version(_C.call_with_math_bits(route, args, kwargs or {}))
         finally:
             set_tracer(tracer)
 
