@@ -6,8 +6,8 @@ Your own training loop needs only a `tse.MemoryBudget` and the marked line in `t
 """
 
 import argparse
-import codecs
 import functools
+import json
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -76,8 +76,7 @@ def tight_budget(model, batch):
 
 def read_text(path):
     data = Path(path).read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "\n".join(data.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines())
+    return "\n".join(data.decode(json.detect_encoding(data)).splitlines())
 
 
 def memory_budget(text):

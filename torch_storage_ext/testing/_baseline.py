@@ -1,6 +1,6 @@
 """The file of known findings, which people edit and `--update-baseline` rewrites."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -62,10 +62,9 @@ def _parse_entry(text: str) -> Entry:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>` writes it.
-        return data.decode("utf-16", "replace")
-    # With this error handler, a comment in a legacy encoding is written back unchanged.
-    return data.decode("utf-8", "surrogateescape")
+    encoding = json.detect_encoding(data)  # PowerShell's `>` writes UTF-16.
+    # A comment in a legacy encoding is to be written back unchanged.
+    return data.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
 
 
 @dataclass
