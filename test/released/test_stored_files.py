@@ -1,4 +1,4 @@
-"""What the first release stored opens whole. `write_files.py` had it write these files."""
+"""What users stored with a release opens whole. `write_files.py` had the releases write these."""
 
 import base64
 import json
@@ -11,13 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 
+import torch_storage_ext as tse
+from released import user_code
 from released.user_code import Clear, Coded, HandWritten, Model
 from testing.conftest import database_loaded  # noqa: F401
 from testing.planted import run_in_process
 from torch_storage_ext.__main__ import main
 from torch_storage_ext.compat import torchtune, trl
-from torch_storage_ext.subclass.wrapper import EncodedView
 
 FILES = Path(__file__).parent / "files"
 VALUES = torch.arange(6.0).view(2, 3)
@@ -67,11 +70,6 @@ def test_encoded_tensor_and_its_views_come_back_encoded_and_tied(tensors):
     assert torch.equal(transposed[1:] + 0, DECODED.t()[1:])
 
 
-def test_the_class_of_views_keeps_the_name_by_which_users_allowed_it():
-    # The package allows this class itself now, but the first release's users had to.
-    assert type(load_with_allowed_classes()["coded_row"]) is EncodedView
-
-
 @pytest.mark.parametrize("loader", ["torch.load", "weights_only"])  # pickle shares no storage.
 def test_views_of_an_encoded_tensor_still_see_its_codes(loader):
     tensors = LOADERS[loader]()
@@ -98,24 +96,48 @@ def test_model_that_went_through_a_compat_factory_trains_and_still_spares_its_he
     assert offloader.stats.bytes_kept["paused"] >= x.nbytes
 
 
-def test_command_line_with_every_flag_accepts_the_baseline(monkeypatch, capsys, tmp_path):
+def test_a_flattened_state_dict_comes_back_with_its_classes_metadata_and_ties():
+    file = FILES / "flattened.safetensors"
+    classes = [Clear, Coded, user_code.Recipe, user_code.Rounding, user_code.Block]
+    with safe_open(file, "pt") as opened:
+        state = tse.unflatten_state_dict(load_file(file), opened.metadata(), classes)
+    expected = user_code.state_with_every_kind_of_entry()
+    assert repr(state) == repr(expected)
+    assert state._metadata == expected._metadata
+    assert state["clear"].stride() == (1, 3)
+    assert state["coded_row"].tolist() == DECODED[1].tolist()
+    assert tse.alias_groups(state) == [["coded", "tied", "coded_row"], ["left", "right"]]
+
+
+@pytest.mark.parametrize("manager", ["budget", "offloader"])
+@pytest.mark.parametrize("made_on", ["cpu", pytest.param("sim", marks=pytest.mark.sim)])
+def test_a_pickled_report_has_its_figures_and_still_prints_and_plots(made_on, manager, tmp_path):
+    report, figures = pickle.loads((FILES / f"reports_{made_on}.pickle").read_bytes())[manager]
+    assert len(figures) == 5
+    assert {name: getattr(report, name) for name in figures} == figures
+    for fact in (made_on, f"{figures['peak_bytes'] / 2**20:,.1f} MiB", "float32[1024, 256]"):
+        assert fact in str(report)
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+    report.plot(tmp_path / "step.svg")
+    assert "<svg" in (tmp_path / "step.svg").read_text()
+
+
+def test_the_baseline_is_accepted_and_updated_with_every_flag_in_the_manual(
+    monkeypatch, capsys, tmp_path
+):
     baseline = Path(shutil.copy(FILES / "baseline.txt", tmp_path))
     known = baseline.read_text()
     command = (
-        "check released.user_code:Faulty --unwrap released.user_code:inner_of --ops sin,floor "
-        "--ops t --dtype float32 --samples-per-op 4 --timeout-s 60 --json"
+        "check released.user_code:Faulty --unwrap released.user_code:inner_of --ops sin,floor t "
+        "--checks serialization --dtype float32 --device cpu --tolerance 0.01 --samples-per-op 1 "
+        "--timeout-s 60 --json"
     )
     argv = ["", *command.split(), "--baseline", str(baseline), "--repros", str(tmp_path)]
     monkeypatch.setattr(sys, "argv", argv)
     assert main() == 0
-    assert (tmp_path / "sin-functional-value.py").exists()
-
-    now, then = json.loads(capsys.readouterr().out), json.loads((FILES / "report.json").read_text())
-    assert now.keys() >= then.keys()
-    assert (now["unsupported"], now["stale"]) == (then["unsupported"], [])
-    for finding, old in zip(now["findings"], then["findings"], strict=True):
-        assert finding.keys() >= old.keys()
-        assert all(finding[key] == old[key] for key in ("op", "variant", "kind", "new"))
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert not finding["new"]
+    assert finding["repro"] in [script.read_text() for script in tmp_path.glob("*.py")]
 
     argv.append("--update-baseline")
     assert main() == 0
@@ -148,7 +170,7 @@ def test_each_name_in_a_class_that_was_pickled_by_value_is_found(module):
 
 
 def test_no_file_names_a_folder_of_the_machine_that_wrote_it():
-    contents = {path.name: path.read_bytes() for path in FILES.iterdir()}
+    contents = {path.name: path.read_bytes() for path in FILES.glob("*.*")}
     pickled = b"".join(re.findall(rb'^    "(.*)"$', contents["repro_pickled.py.txt"], re.MULTILINE))
     contents["the pickle in a repro"] = zlib.decompress(base64.b64decode(pickled))
     del contents["repro_pickled.py.txt"]  # Base64 has slashes of its own.

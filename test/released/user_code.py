@@ -1,7 +1,11 @@
-"""A user's code, as it was written against the first release. The stored files refer to it by name.
+"""A user's code, as it was written against a release. The stored files refer to it by name.
 
 Do not adapt this file to a later release: that it keeps working is what the tests are for.
 """
+
+import dataclasses
+import enum
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -65,3 +69,40 @@ def refuse(func, tensor):
 
 def inner_of(tensor):
     return tensor.inner
+
+
+class Rounding(enum.Enum):
+    NEAREST = "nearest"
+
+
+class Block(NamedTuple):
+    rows: int
+    columns: int
+
+
+@dataclasses.dataclass
+class Recipe:
+    rounding: Rounding
+    block: Block
+
+
+def state_with_every_kind_of_entry():
+    values = torch.arange(6.0).view(2, 3)
+    coded = Coded(values.to(torch.int8), torch.tensor(0.5), 1, dtype=torch.float32)
+    buffer = torch.arange(8.0)
+    state = nn.BatchNorm1d(2).state_dict()  # It has the version of its module.
+    state.update(
+        clear=Clear(values.clone().t(), Recipe(Rounding.NEAREST, Block(1, 3))),
+        nested=Clear(Coded(torch.ones(2), torch.tensor(2.0), 0)),
+        coded=coded,
+        tied=coded,
+        coded_row=coded[1],
+        left=buffer[:5],
+        right=buffer[3:],
+        extra={
+            "plain": [None, True, 1, 0.5, "text", b"bytes"],
+            "containers": ((1,), {2}, frozenset({3}), torch.Size([4])),
+            "torch": [torch.bfloat16, torch.strided, torch.channels_last, torch.device("cpu")],
+        },
+    )
+    return state

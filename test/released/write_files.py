@@ -1,9 +1,10 @@
-"""Checks the first release out to a temporary folder, and has it write the files in `files/`.
+"""Checks a release out to a temporary folder, and has it write its files in `files/`.
 
-    python test/released/write_files.py
+    python test/released/write_files.py COMMIT
 
-The files were written once, on torch 2.6 so that every supported torch can read them. Writing them
-again is only for adding one, and never the way to make a failing test pass.
+Each commit in `WRITERS` introduced version 1 of some formats. Its files were written once, and the
+pickled tensors on torch 2.6, so that every supported torch can read them. A new format version
+gets a new entry. Writing a file again is never the way to make a failing test pass.
 """
 
 import functools
@@ -11,6 +12,8 @@ import io
 import json
 import os
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -19,7 +22,6 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
-RELEASE = "c670296"
 TESTS = Path(__file__).resolve().parent.parent
 FILES = TESTS / "released" / "files"
 
@@ -83,7 +85,6 @@ def write_checker_files():
     command = ["check", "released.user_code:Faulty", "--ops", "sin,floor,t", "--baseline", baseline]
     run_command(*command, "--update-baseline")
     report = json.loads(run_command(*command, "--json"))
-    (FILES / "report.json").write_text(json.dumps(report, indent=1) + "\n")
     (FILES / "repro_imported.py.txt").write_text(report["findings"][0]["repro"])
 
     # This script carries a class that cannot be imported, an op, and an object that cannot be
@@ -96,31 +97,73 @@ def write_checker_files():
     (FILES / "repro_pickled.py.txt").write_text(found.findings[0].repro)
 
 
-def write_all():
-    import torch_storage_ext
-    from released import interface
+def write_manual():
+    """The code of each page for users, and the calls that the reference lists."""
+    (FILES / "manual").mkdir(exist_ok=True)
+    for page in [Path("README.md"), *Path("docs").glob("*.md")]:
+        if blocks := re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.M):
+            (FILES / "manual" / f"{page.stem}.py.txt").write_text("\n".join(blocks))
+    calls = re.findall(r"^(?:## | *- )`(.*)`\\?$", Path("docs/api.md").read_text(), re.M)
+    (FILES / "reference.txt").write_text("\n".join(calls) + "\n")
 
-    assert Path(torch_storage_ext.__file__).is_relative_to(Path.cwd()), "this is not the release"
-    FILES.mkdir(exist_ok=True)
-    sections = [
-        f'"{section}": {{\n'
-        + ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in entries.items())
-        + "\n}"
-        for section, entries in interface.describe().items()
-    ]
-    (FILES / "interface.json").write_text("{\n" + ",\n".join(sections) + "\n}\n")
-    write_tensors()
-    write_models()
-    write_checker_files()
 
+def write_flattened():
+    from safetensors.torch import save_file
+
+    from released.user_code import state_with_every_kind_of_entry
+    from torch_storage_ext import flatten_state_dict
+
+    tensors, metadata = flatten_state_dict(state_with_every_kind_of_entry())
+    save_file(tensors, FILES / "flattened.safetensors", metadata)
+
+
+def write_reports(device):
+    import torch
+
+    import torch_storage_ext as tse
+
+    if device == "sim":
+        import sim_device
+
+        sim_device.load()
+    layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
+    model, batch = torch.nn.Sequential(*layers).to(device), torch.randn(1024, 256).to(device)
+    reports = {}
+    for name, manager in (
+        ("budget", tse.MemoryBudget(0)),
+        ("offloader", tse.ActivationOffloader()),
+    ):
+        for _ in range(2):
+            with manager:
+                loss = model(batch).square().mean()
+            loss.backward()
+        report = manager.report()
+        attributes = {key: value for key, value in vars(report).items() if key[0] != "_"}
+        reports[name] = report, attributes
+    (FILES / f"reports_{device}.pickle").write_bytes(pickle.dumps(reports))
+
+
+# Each call runs in a process of its own.
+WRITERS = {
+    "c670296": ["write_tensors()", "write_models()", "write_checker_files()"],
+    "8b9e93f": [
+        "write_manual()",
+        "write_flattened()",
+        "write_reports('cpu')",
+        "write_reports('sim')",
+    ],
+}
 
 if __name__ == "__main__":
+    (commit,) = sys.argv[1:]
     with tempfile.TemporaryDirectory() as checkout:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=TESTS.parent)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=TESTS.parent)
         subprocess.run(["tar", "x"], input=archive, cwd=checkout, check=True)
-        subprocess.run(
-            [sys.executable, "-c", "from released.write_files import write_all; write_all()"],
-            cwd=checkout,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join([checkout, str(TESTS)])},
-            check=True,
-        )
+        shutil.rmtree(Path(checkout, "test", "released"), ignore_errors=True)
+        for call in WRITERS[commit]:
+            subprocess.run(
+                [sys.executable, "-c", f"from released.write_files import *; {call}"],
+                cwd=checkout,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join([checkout, "test", str(TESTS)])},
+                check=True,
+            )
