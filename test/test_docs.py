@@ -53,3 +53,41 @@ def test_docstring_examples_are_right():
 def test_reference_is_what_the_docstrings_say():
     written = runpy.run_path(ROOT / "scripts" / "write_reference.py")["reference"]()
     assert written + "\n" == (ROOT / "docs" / "api.md").read_text(), "run `make format`"
+
+
+def public_names(instance):
+    """What this package gives the instance, and that a base from another library does not have."""
+    bases = type(instance).__mro__
+    foreign = [base for base in bases if not base.__module__.startswith("torch_storage_ext")]
+    own = {*vars(instance), *(name for b in bases if b not in foreign for name in vars(b))}
+    inherited = {"pack_hook", "unpack_hook", *(name for base in foreign for name in dir(base))}
+    return {name for name in own - inherited if not name.startswith("_")}
+
+
+def test_reference_has_every_public_name():
+    from torch_storage_ext import testing
+    from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
+
+    entries = (ROOT / "docs" / "api.md").read_text().split("\n- `")[1:]
+    listed = {re.match(r"\w+", entry)[0]: set(re.findall(r"`\.(\w+)", entry)) for entry in entries}
+    for found in pkgutil.walk_packages(torch_storage_ext.__path__, "torch_storage_ext."):
+        if "._" not in found.name:
+            assert set(getattr(importlib.import_module(found.name), "__all__", ())) <= listed.keys()
+    assert set(torch_storage_ext.__all__) <= listed.keys()
+
+    with torch_storage_ext.MemoryBudget() as budget:
+        torch.ones(2, requires_grad=True).exp().sum().backward()
+    for instance in (
+        budget,
+        budget.stats,
+        budget.report(),
+        torch_storage_ext.ActivationOffloader(),
+        torch_storage_ext.StorageContext(),
+        torch_storage_ext.WrapperTensor(torch.ones(2)),
+        MemoryBudgetCallback(),
+        testing.Finding(*"123456"),
+        testing.Report(),
+        testing.assert_no_storage_leak(),
+    ):
+        name = type(instance).__name__
+        assert public_names(instance) <= listed[name], name

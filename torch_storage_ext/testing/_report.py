@@ -63,6 +63,7 @@ class Report:
         return sorted({op for op, _ in self.declined})
 
     def summary(self) -> str:
+        """The counts of calls and findings, with which the printed report ends."""
         text = (
             f"{counted(self.checked, 'call')} compared, {self.differing:,} differing: "
             f"{counted(len(self.findings), 'finding')}, "
