@@ -270,10 +270,14 @@ def writes_inside(x, wrap, compile):
     return compile(inside)(t) + t
 
 
-def takes_views(x, wrap, compile):
+def writes_to_a_view_that_it_takes(x, wrap, compile):
     t = x * 1
-    compile(lambda w: unwrap(w.relu_()) + 1)(wrap(t[1:])[1:])
-    return compile(lambda values: values * 2)(unwrap((wrap(t) * 1)[1:])[1:])
+    return compile(lambda w: unwrap(w.relu_()) + 1)(wrap(t[1:])[1:]) + t[:2]
+
+
+def takes_views(x, wrap, compile):
+    values = unwrap((wrap(x) * 1)[1:])[1:]
+    return compile(lambda w, values: unwrap(w) * values)(wrap(x[1:])[1:], values)
 
 
 def returns_a_wrapper_of_its_input(x, wrap, compile):
@@ -304,6 +308,7 @@ def returns_both_sides(x, wrap, compile):
     ("program", "dynamic"),
     [
         (writes_inside, False),
+        (writes_to_a_view_that_it_takes, False),
         (takes_views, True),
         (returns_a_wrapper_of_its_input, True),
         (returns_its_input_unwrapped, False),
