@@ -40,6 +40,9 @@ def shares_memory(a: Tensor | UntypedStorage, b: Tensor | UntypedStorage) -> boo
     shares what the tensors that it holds share. Tensors with no address (meta,
     fake, freed, or on MPS) share memory when they overlap in one storage.
 
+    An empty tensor shares with nothing. Sparse and jagged tensors are compared by all their values,
+    and tensors with symbolic sizes by their storages. One memory at two addresses is not seen.
+
     Raises:
         RuntimeError: The strides interleave so irregularly that the solver gave up, which takes
             seconds at most. It never guesses.
@@ -64,6 +67,9 @@ def alias_groups(named: Mapping[_Key, object]) -> list[list[_Key]]:
     Groups and their keys are in the mapping's order. The relation is transitive: two halves of a
     buffer are in one group if the whole buffer is an entry too. Entries that are neither tensors
     nor storages, such as a module's extra state, are in no group.
+
+    It takes O(n log n) for separate tensors, slices of a buffer, and columns or tiles of a matrix.
+    Only entries that cross many others, or interleave with no common period, are compared in pairs.
     """
     if not isinstance(named, Mapping):
         raise TypeError(f"named must be a mapping of tensors, not {type(named).__name__}")

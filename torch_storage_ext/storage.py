@@ -24,6 +24,7 @@ def storage_use_count(x: Tensor | UntypedStorage) -> int:
     2
 
     The storage's Python object is not counted, so `untyped_storage()` never changes the answer.
+    Nor is a second Python name or a DLPack export, so a count of 1 does not prove sole access.
     """
 
 
@@ -35,7 +36,8 @@ def storage_id(x: Tensor | UntypedStorage) -> int:
     >>> storage_id(x) == storage_id(x[1:]), storage_id(x) == storage_id(x.clone())
     (True, False)
 
-    The number survives a resize. Asking keeps nothing alive and touches no data.
+    The number survives a resize. Asking keeps nothing alive and touches no data. A copy-on-write
+    clone, a second storage over the same bytes and a wrapper subclass each have their own number.
     """
 
 
@@ -52,7 +54,8 @@ def unsafe_set_storage_(tensor: _TensorType, source: Tensor | UntypedStorage) ->
     could crash it, it gets a stand-in storage that raises when it is read.
 
     What remains unsafe: the bytes are reinterpreted in `tensor`'s dtype, its views stay with the
-    old storage, and autograd does not learn that `tensor` and `source` now alias.
+    old storage, and autograd does not learn that `tensor` and `source` now alias. Threads may race
+    with each other in this call, but not with a kernel that is reading `tensor`.
     """
 
 

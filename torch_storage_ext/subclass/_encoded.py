@@ -2,6 +2,8 @@
 
 An op that only reads runs on the decoded values. A view decodes when it is used. An op that copies,
 places or manages memory runs on each inner tensor. Writes are in _writes.py.
+
+`zeros_like` and the `new_` factories give plain tensors, because callers use them for new values.
 """
 
 from collections.abc import Callable

@@ -58,6 +58,9 @@ def flatten_state_dict(state_dict: Mapping[str, Any]) -> tuple[dict[str, Tensor]
     Any wrapper with `__tensor_flatten__` will do. The tensors are contiguous, and no two overlap:
     memory that several entries share is stored once. They are not copies unless they have to be.
 
+    Metadata and extra state may hold None, numbers, strings, bytes, dtypes, devices, containers,
+    enums, named tuples and dataclasses. A DTensor, or a sparse or nested tensor, is refused.
+
     Raises:
         TypeError: An entry cannot be stored. The message names it.
         ValueError: Entries share memory in different dtypes, or through different storages.
@@ -88,7 +91,8 @@ def unflatten_state_dict(
 ) -> dict[str, Any]:
     """The state dict that `flatten_state_dict` was given. Entries that were tied are tied again.
 
-    Nothing is imported, and no code from the file is run.
+    Nothing is imported, and no code from the file is run. The tensors' names, sizes and dtypes are
+    checked, but their values have no checksum, as in any safetensors file.
 
     Args:
         classes: The wrapper classes that may be built, and any enums, named tuples and dataclasses

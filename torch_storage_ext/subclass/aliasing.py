@@ -27,7 +27,9 @@ def return_and_correct_aliasing(
 
     End `__torch_dispatch__` with it, in place of torch's function of the same name. Views get
     their base's storage. An argument that the op wrote to takes the place of its result, with the
-    sizes and the version that it would have as a plain tensor.
+    sizes and the version that it would have as a plain tensor. Custom ops get the same from their
+    schemas. Where a schema cannot tell whether the op copied, as for `reshape` in inference mode,
+    the result is a view if its largest inner tensor shares a storage with an argument's.
 
     Args:
         func, args, kwargs: What `__torch_dispatch__` was called with.

@@ -48,7 +48,12 @@ def make_wrapper_subclass(
 
     The first call for a class puts a base between it and `Tensor`, with versions of pickling,
     `deepcopy`, `share_memory_` and `.data =` that work on the inner tensors. The class's own
-    definitions of those still win.
+    definitions of those still win. Its first complex instance turns lazy conjugation back on in its
+    `__torch_dispatch__`.
+
+    An unpickled instance is guarded only if the class has that base by then, and uses its
+    `__setstate__`: the pickle names only torch's functions, which `weights_only=True` trusts.
+    Use our `return_and_correct_aliasing` with it, because torch's asks for the address.
 
     Raises:
         TypeError: `cls` is not a subclass of `Tensor` that defines `__torch_dispatch__`.

@@ -53,6 +53,9 @@ def patch_torch() -> Patch:
     it, and a jagged nested tensor has the storage of its values. The patch holds for the whole
     process, until the block ends or `undo()` is called on the result. Patches nest.
 
+    It guards no subclass against crashes, and does nothing for one that never calls torch's
+    function. Patching and undoing each search Python's heap for jagged tensors.
+
     Raises:
         RuntimeError: This torch is not built as expected. Nothing has been changed.
     """

@@ -46,8 +46,14 @@ class WrapperTensor(CompileHooks, GuardedTensor):
 
     The constructor takes the inner tensors and then the metadata, by position or by name. An
     encoded class may also give `size`, `stride` and `dtype`, which default to those of its first
-    inner tensor. Gradients flow through a transparent wrapper to the tensor that it was given;
-    `requires_grad=True` makes the wrapper a leaf instead.
+    inner tensor. For autograd, a transparent wrapper is a view of the tensor that it was given;
+    `requires_grad=True` makes it a leaf instead. A subclass may define `__new__` with another
+    signature, since ops do not call it. To work with accelerate's offloading, that must still take
+    `cls(wrapper, requires_grad=...)`.
+
+    The constructor shares the tensors' memory, except that an encoded class copies an activation.
+    Autograd notices a write to any attribute in `inner_names`. A tensor has only one version
+    counter, so of the tensors that you passed, it notices a write to the first alone.
 
     Attributes:
         inner_names: The attributes that hold tensors. In an encoded class some may be None.
@@ -126,7 +132,20 @@ class WrapperTensor(CompileHooks, GuardedTensor):
         tensor(2.)
 
         The function gets the overload and its arguments, and may return `NotImplemented` for the
-        default. Its result's aliasing is corrected for it, and its derivatives are the op's.
+        default. Its result's aliasing is corrected for it, and its derivatives are the op's. A view
+        that an override made takes a write only if it shares the inner tensors that the write
+        changes, and no element outside the view depends on them.
+
+        To override an op that torch makes of others, the class is given a `__torch_function__`.
+        When a derivative is needed, torch's parts run as well in order to record it, except for an
+        ordinary `linear`. Outside inference mode, torch runs only the parts in these cases:
+
+        - The op may return a view or write to an argument, as `reshape` and `to` may.
+        - A derivative is needed, and the op draws random numbers or updates running statistics.
+        - The call is inside a `torch.func` transform, or inside another of torch's C++ ops.
+        - The class defines its own `__torch_function__`.
+        - The call comes from a Python function of torch's, such as `F.layer_norm`, and is either
+          compiled or on a torch that lacks `torch.overrides.redispatch_function`.
 
         Args:
             ops: Overloads, such as `aten.sum.default`, or all of an op's, such as `aten.sum`. An op
@@ -151,8 +170,8 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     def decode(self) -> Tensor:
         """The values that this tensor stands for, outside autograd. Encoded classes define it.
 
-        Like `.data`, the result may share this tensor's memory without autograd knowing. Use
-        `unwrap()` in a computation that needs gradients.
+        Like `detach()`, it may share this tensor's memory and has no history. Use `unwrap()` in a
+        computation that needs gradients.
         """
         if not self._form.is_transparent:
             raise NotImplementedError(

@@ -1,4 +1,9 @@
-"""The file of known findings, which people edit and `--update-baseline` rewrites."""
+"""The file of known findings, which people edit and `--update-baseline` rewrites.
+
+Each line has an op, a variant, and then a finding's kind, `supported` or `partly-supported`. The
+forms of an op, such as those of `div`, share its lines. Users keep these files, so every later
+release must read them.
+"""
 
 import json
 import os

@@ -240,6 +240,10 @@ def assert_no_storage_leak(*, allow: object = ()) -> LeakGuard:
     holds is a leak too: it stays until the collector happens to run. Inside the block the collector
     is off, and compiled functions run eagerly.
 
+    It watches ops through a dispatch mode, and a mode belongs to one thread. So it does not see
+    another thread's tensors, `torch.frombuffer`, or a bare storage until `set_` gives it a tensor.
+    A storage from before the block is never a leak, even if it grows.
+
     Args:
         allow: What may survive, as for `guard.allow`.
     """

@@ -21,7 +21,8 @@ class Finding:
             check that found it: `gradient`, `compile` or `serialization`.
         cause: The fault, in words that are the same for every op that has it.
         detail: The call, and what it did.
-        repro: A Python script that makes the call, and fails as long as the fault is there.
+        repro: A Python script that makes the call, and fails as long as the fault is there. What
+            it cannot import, such as a lambda or a local class, is pickled into it as it was.
     """
 
     op: str

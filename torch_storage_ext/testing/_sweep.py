@@ -270,19 +270,30 @@ def check_subclass(
     that its op has: as a function, as a method, in place, with an `out=` of the right size, with an
     empty `out=`, and with only the weight wrapped. The calls run in child processes.
 
+    On the CPU those are forked, so give a distributed class a mesh of one rank. For another device
+    they are fresh interpreters, and the module of `wrap` must import whatever adds that device to
+    torch. Each call of this function takes seconds to load the database, so pass it many ops.
+
+    Beside NotImplementedError, a `raise` or an `assert` whose message has "support" or
+    "implemented" in it is a refusal and no finding. Random and uninitialized values are not
+    compared. The `gradient` check compares first derivatives, and the `compile` check the forward
+    pass with static shapes.
+
     Args:
         wrap: Makes an instance from a plain tensor, which it may keep. If it raises for a tensor,
             that tensor is passed to the op unwrapped.
         unwrap: Gives an instance's values as a plain tensor. By default the checker tries the
             inner tensors, the usual decoding methods and `copy_`.
-        ops: OpInfo names. The default is all of them.
+        ops: OpInfo names. The default is all of them. "div" means each of its forms, and
+            "div.floor_rounding" one.
         dtype: The dtype of the samples.
         samples_per_op: How many of each op's samples to take, evenly spaced.
         timeout_s: A call that takes longer is a `crash` finding.
         checks: Any of "gradient", "compile" and "serialization", to run as well.
         device: Where the samples are made.
         tolerance: How far a result may be off, as a fraction of its largest element. By default
-            this follows from how the class is seen to round.
+            this follows from how the class is seen to round, and is at most a quarter. Raise it for
+            a kernel that also quantizes its activations, or for fewer than four bits.
 
     Raises:
         ValueError: An op, a check or the device is unknown.
