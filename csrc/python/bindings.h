@@ -12,8 +12,9 @@ std::vector<FunctionSpec> view_functions();
 std::vector<FunctionSpec> arena_functions();
 std::vector<FunctionSpec> offload_functions();
 
-// Adds the offloading engine and its hooks, and then its `with` blocks. Both throw.
+// Adds the offloading engine and its hooks, its `with` blocks, and its regions. All throw.
 void add_engine(PyObject* module);
 void add_blocks(PyObject* module);
+void add_regions(PyObject* module);
 
 }  // namespace tse::python

@@ -16,6 +16,7 @@ PyMODINIT_FUNC PyInit__C() {
   add_functions(module.get(), offload_functions());
   add_engine(module.get());
   add_blocks(module.get());
+  add_regions(module.get());
   return module.release();
   END_HANDLE_TH_ERRORS
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.offload._arguments import (
     checked_directory,
     flag,
@@ -65,6 +66,13 @@ class MemoryBudget(EngineHooks):
             host_bytes=whole_or_none("host_bytes", host_bytes, 0),
             directory=directory,
         )
+
+    @outside_dynamo
+    def _on_open_or_close(self) -> None:
+        # Importing torch's checkpointing takes time, which only a budget's users should pay.
+        from torch_storage_ext._torch.checkpoint import update_regions
+
+        update_regions(self._engine)
 
     def _make_setup(self, **arguments: Any) -> EngineSetup:
         offload = arguments["offload"]

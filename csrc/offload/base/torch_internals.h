@@ -106,6 +106,10 @@ inline NodeKey key_of(const torch::autograd::Node& node) {
   return {node.thread_id(), node.sequence_nr()};
 }
 
+inline NodeKey next_node() {
+  return {at::RecordFunction::currentThreadId(), at::sequence_number::peek()};
+}
+
 // A node is made just before it saves its tensors.
 inline NodeKey newest_node() {
   return {at::RecordFunction::currentThreadId(), at::sequence_number::peek() - 1};
@@ -167,6 +171,18 @@ inline void remove_saved_tensors_hooks(PyObject* pack_hook) {
       Hooks::push_hooks(std::move(popped[i].first), std::move(popped[i].second));
     }
   }
+}
+
+// The pack hook that a save would go to now, if there is one.
+inline py::object innermost_pack_hook() {
+  const auto& stack = at::SavedTensorDefaultHooks::get_tls_state().stack;
+  return py::reinterpret_borrow<py::object>(
+      stack.empty() ? Py_None : stack.top().first.ptr(getPyInterpreter()));
+}
+
+// torch.compile puts hooks off while it traces.
+inline bool saved_tensors_hooks_are_deferred() {
+  return at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
 }
 
 inline void push_saved_tensors_hooks(py::handle pack_hook, py::handle unpack_hook) {

@@ -275,6 +275,10 @@ bool WriteWatch::has_died() const {
   return !watched_ || watched_->weak.expired();
 }
 
+bool WriteWatch::is_on(const c10::Storage& storage) const {
+  return watched_ && &watched_->impl == storage.unsafeGetStorageImpl();
+}
+
 bool WriteWatch::is_untouched() const {
   if (!watched_) {
     return false;

@@ -61,6 +61,7 @@ class WriteWatch {
   // Null if it has died.
   c10::Storage storage() const;
   bool has_died() const;
+  bool is_on(const c10::Storage& storage) const;
   // Whether it is certain that the storage is alive and holds the same bytes.
   bool is_untouched() const;
   // Whether a write has been seen. One that refills a freed storage is taken to restore it.

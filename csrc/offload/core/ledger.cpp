@@ -5,11 +5,13 @@ namespace tse::offload {
 Ledger::Listing::Listing(std::shared_ptr<Record> record, compat::NodeKey node, Occasion occasion)
     : record_(std::move(record)) {
   auto& saves = record_->ledger->saves_;
+  ++record_->listings_;
   entry_ = saves.emplace_hint(saves.end(), node, Save{record_.get(), occasion});
 }
 
 Ledger::Listing::~Listing() {
   if (record_) {
+    --record_->listings_;
     record_->ledger->saves_.erase(entry_);
   }
 }

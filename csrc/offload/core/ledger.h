@@ -16,7 +16,8 @@ class Ledger {
   // What is known of the time at which a node reads a record.
   struct Occasion {
     double forward_seconds = 0;  // How far the forward pass had come when it was saved.
-    size_t rebuilt_bytes = 0;    // What will be computed from it then, and has no record yet.
+    // What will be computed from it then, and has no record yet. It may be null.
+    std::shared_ptr<const size_t> rebuilt_bytes{};
   };
   struct Save {
     Record* record;
@@ -89,6 +90,13 @@ class Ledger {
   }
   const std::map<int64_t, Record*>& arriving() const {
     return arriving_;
+  }
+  // Null unless the record with this number is one of those.
+  Record* evictable_record(int64_t number) const {
+    const auto idle = idle_.find(number), arriving = arriving_.find(number);
+    return idle != idle_.end()           ? idle->second
+           : arriving != arriving_.end() ? arriving->second
+                                         : nullptr;
   }
   const Saves& saves() const {
     return saves_;

@@ -110,8 +110,9 @@ std::optional<size_t> Prefetcher::rise_before(size_t place, size_t max_uses) con
             record->state() == State::kAway || record->state() == State::kDropped;
         rise += is_absent && record->need.next_place() == at ? record->nbytes : 0;
         ending += record->need.places.back() == at ? record->nbytes : 0;
-        passing = std::max<int64_t>(
-            passing, at > progress_->place ? use->second.occasion.rebuilt_bytes : 0);
+        const auto& rebuilt_bytes = use->second.occasion.rebuilt_bytes;
+        passing =
+            std::max<int64_t>(passing, rebuilt_bytes && at > progress_->place ? *rebuilt_bytes : 0);
       }
     }
     highest = std::max(highest, rise + passing);

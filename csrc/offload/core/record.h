@@ -46,6 +46,8 @@ class Attachment {
   // Everybody else has let go of the storage.
   virtual void on_sole_owner(Record& /*record*/) {}
   virtual void on_release(Record& /*record*/) {}
+  // The record is about to die, and a second run of its region will take its place.
+  virtual void on_forgone(Record& /*record*/) {}
   // The storage is about to go to a reader who may write to it.
   virtual void on_surrender(Record& /*record*/) {}
 };
@@ -121,6 +123,10 @@ class Record : public std::enable_shared_from_this<Record> {
   bool has_left() const {
     return has_left_;
   }
+  // How many reads are listed for it.
+  size_t listings() const {
+    return listings_;
+  }
   // Each of these three may be null.
   const c10::Storage& storage() const {
     return storage_;
@@ -150,6 +156,10 @@ class Record : public std::enable_shared_from_this<Record> {
   void release();
   std::shared_ptr<Copy> leave_for(Tier& tier);
   void leave_for(std::shared_ptr<Rebuilder> rebuilder);
+  // See `Attachment::on_forgone`.
+  void forgo() {
+    tell_attachments(&Attachment::on_forgone);
+  }
 
   // Starts to bring back a record that is away. Returns false if that would have had to wait.
   bool prefetch();
@@ -167,6 +177,7 @@ class Record : public std::enable_shared_from_this<Record> {
 
  private:
   friend class Claim;
+  friend class Ledger;
 
   void set_state(State state);
   void hold(Arrival arrival);
@@ -175,6 +186,7 @@ class Record : public std::enable_shared_from_this<Record> {
 
   State state_ = State::kShared;
   bool is_claimed_ = false, has_left_ = false;
+  size_t listings_ = 0;  // Only the ledger writes it.
   c10::Storage storage_;
   decltype(Arrival::prepare_use) prepare_use_;
   std::shared_ptr<Copy> copy_;

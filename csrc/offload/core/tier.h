@@ -47,6 +47,10 @@ struct Arrival {
 // is still on its way out, that is what comes back.
 class Copy : public Departure {
  public:
+  // Whether dropping it would make an accelerator wait for the transfer out.
+  virtual bool holds_its_source() const {
+    return false;
+  }
   // Says that `prefetch` will be called soon.
   virtual void stage() {}
   // Starts bringing the bytes back, and returns false if that would have had to wait.

@@ -16,6 +16,12 @@ size_t dense_bytes(c10::ArrayRef<c10::IValue> values) {
   return nbytes;
 }
 
+std::shared_ptr<Region> kept_region_of(const Record& record) {
+  const auto* lineage = record.attached<Lineage>();
+  const auto region = lineage ? lineage->region() : nullptr;
+  return region && region->is_kept() ? region : nullptr;
+}
+
 }  // namespace
 
 BudgetLane::BudgetLane(Parts parts, py::object keeper, bool recomputes, size_t min_bytes)
@@ -86,6 +92,17 @@ void BudgetLane::note_save(Record* record, size_t nbytes) {
     Lineage::note_save(*record);
     Lineage::link(*record, !planner_.expects_to_fit());
   }
+}
+
+void BudgetLane::note_region(const std::shared_ptr<Region>& region) {
+  open_step();
+  planner_.note_region();
+  journal->note_region();
+  if (planner_.drops_regions_at_once()) {
+    return region->drop();
+  }
+  regions_.emplace(region->number, region);
+  offer(*region);
 }
 
 void BudgetLane::note_op(OpCall& call) {
@@ -190,12 +207,23 @@ bool BudgetLane::admits(const Prefetcher& prefetcher, const Prefetcher::Request&
   return false;
 }
 
+void BudgetLane::offer_region_of(plan::UnitId unit) {
+  const Record* record = regions_.empty() ? nullptr : ledger->evictable_record(unit);
+  if (const auto region = record ? kept_region_of(*record) : nullptr) {
+    offer(*region);
+  }
+}
+
 void BudgetLane::offer_units(bool all) {
   // The planner hears of no unit's end, so in a step that never ends its lists must be made anew.
   constexpr size_t kSlack = 1 << 12;
-  const size_t count = ledger->idle().size() + ledger->arriving().size();
+  const size_t count = ledger->idle().size() + ledger->arriving().size() + regions_.size();
   if (all || planner_.remembered_units() > 8 * count + kSlack) {
     planner_.forget_units();
+    for (auto entry = regions_.begin(); entry != regions_.end();) {
+      planner_.offer(entry->first);
+      entry = entry->second.expired() ? regions_.erase(entry) : std::next(entry);
+    }
     for (const auto* records : {&ledger->idle(), &ledger->arriving()}) {
       for (const auto& [number, record] : *records) {
         planner_.offer(number);
@@ -204,25 +232,29 @@ void BudgetLane::offer_units(bool all) {
   } else {
     for (const int64_t number : ledger->evictable()) {
       planner_.offer(number);
+      offer_region_of(number);
     }
   }
   ledger->forget_evictable();
 }
 
 std::shared_ptr<Unit> BudgetLane::unit_numbered(plan::UnitId unit) const {
-  if (const auto idle = ledger->idle().find(unit); idle != ledger->idle().end()) {
-    return std::make_shared<Replay>(idle->second->shared_from_this());
+  if (Record* record = ledger->evictable_record(unit)) {
+    return record->need.is_expected() ? nullptr
+                                      : std::make_shared<Replay>(record->shared_from_this());
   }
-  const auto arriving = ledger->arriving().find(unit);
-  if (arriving != ledger->arriving().end() && !arriving->second->need.is_expected()) {
-    return std::make_shared<Replay>(arriving->second->shared_from_this());
-  }
-  return nullptr;
+  const auto region = regions_.find(unit);
+  return region == regions_.end() ? nullptr : region->second.lock();
 }
 
 std::optional<plan::Quote> BudgetLane::quote(plan::UnitId unit) {
   const auto found = unit_numbered(unit);
-  return found ? found->quote() : std::nullopt;
+  auto quote = found ? found->quote() : std::nullopt;
+  if (const Record* record = quote ? ledger->evictable_record(unit) : nullptr) {
+    const auto region = kept_region_of(*record);
+    quote->region_bytes = region ? region->nbytes() : 0;
+  }
+  return quote;
 }
 
 void BudgetLane::make(const plan::Move& move) {
@@ -243,6 +275,7 @@ void BudgetLane::make(const plan::Move& move) {
     }
   }
   if (const auto unit = unit_numbered(move.unit); unit && unit->quote()) {
+    offer_region_of(move.unit);
     unit->drop();
   }
 }

@@ -5,6 +5,7 @@
 #include "offload/plan/planner.h"
 #include "offload/rebuild/costs.h"
 #include "offload/rebuild/program.h"
+#include "offload/rebuild/region.h"
 
 namespace tse::offload {
 
@@ -21,6 +22,11 @@ class BudgetLane final : public Lane, private plan::Units {
   double forward_seconds() const override {
     return planner_.forward_seconds();
   }
+  // A region has made its first save on this device.
+  void note_region(const std::shared_ptr<Region>& region);
+  void offer(const Region& region) {
+    planner_.offer(region.number);
+  }
   // See `spare_bytes` in offload/_room.py.
   size_t spare_bytes();
 
@@ -35,6 +41,8 @@ class BudgetLane final : public Lane, private plan::Units {
   std::optional<plan::Quote> quote(plan::UnitId unit) override;
   // Null if there is no such unit, or it cannot be evicted now.
   std::shared_ptr<Unit> unit_numbered(plan::UnitId unit) const;
+  // Its price falls when one of its records is let go of, or is dropped.
+  void offer_region_of(plan::UnitId unit);
   void offer_units(bool all);
   void make_moves(size_t wanted_bytes, size_t working_bytes);
   void make(const plan::Move& move);
@@ -45,6 +53,7 @@ class BudgetLane final : public Lane, private plan::Units {
   const size_t small_bytes_;
   plan::Planner planner_;
   Costs costs_;
+  std::map<plan::UnitId, std::weak_ptr<Region>> regions_;
   const int64_t frees_before_ = WriteWatch::frees();
   int64_t failures_before_step_ = 0;
   c10::SmallVector<c10::Stream, 2> streams_;  // Those that the live graphs were made on.

@@ -25,6 +25,7 @@ Engine::Engine(py::object setup)
       stats_(setup_.attr(interned("stats"))),
       min_bytes_(setup_.attr(interned("min_bytes")).cast<size_t>()),
       is_budget_(!setup_.attr(interned("make_limit")).is_none()),
+      recomputes_(setup_.attr(interned("recompute")).cast<bool>()),
       is_cpu_only_(setup_.attr(interned("is_cpu_only")).cast<bool>()) {
   wrap_readers_of_saved_tensors();
 }

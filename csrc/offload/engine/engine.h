@@ -47,6 +47,13 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   void decide_after(const at::Tensor& saved);
   static at::Tensor unpack(const Packed& packed);
 
+  // See Note [Handing a storage back].
+  static bool reader_is_trusted();
+
+  bool recomputes() const {
+    return recomputes_;
+  }
+
   Lanes lanes;
 
  private:
@@ -72,7 +79,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   const py::object setup_;
   const Stats stats_;
   const size_t min_bytes_;
-  const bool is_budget_, is_cpu_only_;
+  const bool is_budget_, recomputes_, is_cpu_only_;
   Birthplace birthplace_;
   std::map<int, std::shared_ptr<Pass>> passes_;
   size_t saves_ = 0, open_blocks_ = 0;

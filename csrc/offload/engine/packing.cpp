@@ -14,13 +14,6 @@ bool is_inside_custom_backward() {
   return node && !compat::is_built_in(*node);
 }
 
-// See Note [Handing a storage back].
-bool reader_is_trusted() {
-  const auto node = torch::autograd::get_current_node();
-  return node && compat::is_built_in(*node) && !at::GradMode::is_enabled() &&
-         compat::autograd_is_the_caller();
-}
-
 // A weight's size does not grow with the batch, but it tells one layer from another.
 plan::Site site_of(const at::Tensor& tensor) {
   const Phase phase = compat::backward_pass_id() < 0 ? Phase::kForward : Phase::kBackward;
@@ -50,6 +43,12 @@ py::object Packed::to_python(std::unique_ptr<Packed> packed) {
 const Packed& Packed::from_python(py::handle object) {
   TORCH_CHECK_TYPE(PyCapsule_IsValid(object.ptr(), kPackedName), "this is not a saved tensor");
   return *static_cast<Packed*>(PyCapsule_GetPointer(object.ptr(), kPackedName));
+}
+
+bool Engine::reader_is_trusted() {
+  const auto node = torch::autograd::get_current_node();
+  return node && compat::is_built_in(*node) && !at::GradMode::is_enabled() &&
+         compat::autograd_is_the_caller();
 }
 
 std::unique_ptr<Packed> Engine::pack(const at::Tensor& tensor, std::optional<InRegion> in_region) {

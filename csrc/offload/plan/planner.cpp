@@ -209,11 +209,7 @@ Ranking::Appraise Planner::appraiser(const Level& level, Units& units) {
     if (quote->rebuild_seconds) {
       const double seconds =
           *quote->rebuild_seconds + link_seconds_per_byte_ * double(quote->refetched_bytes);
-      // Dropping a source joins two chains, and so uses up room that others could have had.
-      const double crowding = double(quote->dependents.nbytes) /
-                              double(std::max(max_chain_bytes(level), quote->nbytes + 1));
-      offer.seconds_per_byte =
-          seconds / double(std::max<size_t>(quote->nbytes, 1)) * (1 + crowding);
+      offer.seconds_per_byte = seconds / double(std::max<size_t>(quote->nbytes, 1));
       if (is_new && quote->kind == Quote::Kind::kRecord && phase_ != Phase::kBackward &&
           *offer.seconds_per_byte < link_seconds_per_byte_) {
         outlook_.note_cheap_bytes(quote->nbytes);
@@ -225,8 +221,11 @@ Ranking::Appraise Planner::appraiser(const Level& level, Units& units) {
 
 std::optional<Offer> Planner::cheapest(const Level& level, Units& units, Pressure pressure) {
   return ranking_.first_to_drop(appraiser(level, units), [&](const Offer& offer) {
-    return !offer.quote.must_wait &&
-           (pressure == Pressure::kHard || offer.quote.kind != Quote::Kind::kReturned);
+    // Checkpointing would have run the regions again anyway, but would have kept all else.
+    const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned ||
+                             (keeps_pace_with_checkpointing() && offer.quote.region_bytes == 0 &&
+                              offer.quote.kind == Quote::Kind::kRecord);
+    return !offer.quote.must_wait && (pressure == Pressure::kHard || !costs_extra);
   });
 }
 
@@ -263,8 +262,9 @@ Move Planner::relieve(const Level& level, Units& units, Pressure pressure) {
   const bool is_open_region = to_drop && to_drop->quote.kind == Quote::Kind::kOpenRegion;
   const double drop_price = !to_drop ? INFINITY : is_open_region ? 0 : *to_drop->seconds_per_byte;
   // Waiting is for when it is cheaper than dropping, or when nothing else will do.
-  const bool may_wait =
-      to_drop ? knows_the_link() && !keeps_pace_with_checkpointing() : pressure == Pressure::kHard;
+  const bool may_wait = to_drop ? knows_the_link() && (drop_price > link_seconds_per_byte_ ||
+                                                       !keeps_pace_with_checkpointing())
+                                : pressure == Pressure::kHard;
   step_.has_to_wait |= may_wait && !to_drop;
 
   // With no limit to hold, waiting for each write would only lose time.

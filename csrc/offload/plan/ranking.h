@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <set>
-#include <vector>
 
 #include "facts.h"
 
@@ -26,7 +25,7 @@ class Ranking {
 
   // A unit may be added again, and must be if its price has fallen.
   void add(UnitId unit) {
-    unpriced_.push_back(unit);
+    unpriced_.insert(unpriced_.end(), unit);
   }
   void clear();
   // It counts the units that are gone but have not been reached since.
@@ -43,7 +42,7 @@ class Ranking {
   void place(const Offer& offer);
   std::optional<Offer> first_in(Order& order, const Appraise& appraise, const Filter& accepts);
 
-  std::vector<UnitId> unpriced_;
+  std::set<UnitId> unpriced_;
   Order drop_order_, copy_order_;
 };
 

@@ -7,6 +7,8 @@
 
 namespace tse::offload {
 
+class Region;
+
 // Programs hold a source through this, so that a clone can take its place for all of them at once.
 struct SourcePin {
   std::shared_ptr<Record> record;
@@ -32,6 +34,16 @@ class Lineage final : public Attachment {
     return dependents_;
   }
   void note_dependents(const plan::Chain& chain);
+  // The region whose first run made and saved the record, if there is one.
+  std::shared_ptr<Region> region() const {
+    return region_.lock();
+  }
+  // Returns false if it has one already.
+  bool join(const std::shared_ptr<Region>& region) {
+    const bool is_first = region_.expired();
+    region_ = is_first ? region : region_;
+    return is_first;
+  }
   // For a program that is to read the record.
   static std::shared_ptr<SourcePin> pin(const std::shared_ptr<Record>& record);
 
@@ -43,6 +55,7 @@ class Lineage final : public Attachment {
   void hold_smaller_source(Record& record);
 
   std::shared_ptr<Value> value_;
+  std::weak_ptr<Region> region_;
   plan::Chain dependents_;
   std::weak_ptr<SourcePin> pin_;      // Alive while programs read this record.
   std::shared_ptr<Record> stand_in_;  // A smaller source that is held so that this can be dropped.

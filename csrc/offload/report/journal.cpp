@@ -103,6 +103,13 @@ class Journal::Notes final : public Attachment {
     count_as(record, std::nullopt);
   }
 
+  void on_forgone(Record& record) override {
+    if (ticket) {
+      ticket->note_departure(Fate::kRecomputed);
+    }
+    count_as(record, std::nullopt);
+  }
+
   // Counts its bytes in `stats.bytes_kept` under this reason, in place of the last one.
   void count_as(const Record& record, std::optional<Reason> reason) {
     if (kept_as) {
@@ -256,6 +263,18 @@ void Journal::add_entry(Ticket& ticket, const at::Tensor& tensor, Reason reason)
   step.storages.push_back(ticket.entry_);
   // An offloader sees no ops, so the one that made what is being saved stands for them.
   node_ = maker != nullptr ? maker : node_;
+}
+
+void Journal::note_forgone(size_t nbytes) {
+  if (is_open_) {
+    step_->bytes_by_fate[size_t(Fate::kRecomputed)] += nbytes;
+  }
+}
+
+void Journal::note_region() {
+  if (is_open_) {
+    step_->uses_checkpointing = true;
+  }
 }
 
 void Journal::note_read(const Ticket* ticket, bool reader_is_trusted) {

@@ -61,6 +61,9 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   // `record` is null for a tensor that stays for `reason` with no record.
   std::shared_ptr<Ticket> note_save(
       const at::Tensor& tensor, size_t nbytes, Record* record, Reason reason);
+  // A save of a region that keeps nothing.
+  void note_forgone(size_t nbytes);
+  void note_region();
   void note_read(const Ticket* ticket, bool reader_is_trusted);
   // Names the op that has just returned. The name must stay valid until this is called with null.
   void note_op(const char* name) {

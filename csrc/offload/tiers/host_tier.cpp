@@ -53,6 +53,10 @@ class HostCopy final : public Copy {
     return !leaving_ || !leaving_->done || leaving_->done->query();
   }
 
+  bool holds_its_source() const override {
+    return leaving_ != nullptr;
+  }
+
   void finish() override {
     std::exchange(leaving_, nullptr);
   }

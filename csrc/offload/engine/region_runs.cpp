@@ -1,0 +1,103 @@
+#include "region_runs.h"
+
+#include "budget_lane.h"
+#include "open_blocks.h"
+
+namespace tse::offload {
+namespace {
+
+// Those whose first run this thread is in, outermost first.
+thread_local std::vector<std::weak_ptr<Region>> running_regions;
+
+}  // namespace
+
+std::shared_ptr<RegionRuns> RegionRuns::for_this_thread() {
+  const auto engine = std::static_pointer_cast<Engine>(innermost_listener());
+  const bool is_ours = engine && engine->recomputes() && compat::backward_pass_id() < 0 &&
+                       listener_gets_saves() && !innermost_block(engine.get()).paused &&
+                       !compat::saved_tensors_hooks_are_deferred() &&
+                       !compat::fake_mode_is_active() && !compat::graph_is_being_recorded();
+  return is_ours ? std::make_shared<RegionRuns>(engine) : nullptr;
+}
+
+RegionRuns::RegionRuns(std::shared_ptr<Engine> engine)
+    : engine_(std::move(engine)),
+      region_(
+          std::make_shared<Region>(
+              running_regions.empty() ? nullptr : running_regions.back().lock())) {}
+
+void RegionRuns::enter_first_run() {
+  running_regions.push_back(region_);
+  start_observing(engine_, region_->audit);
+}
+
+std::shared_ptr<Region::Save> RegionRuns::save(const at::Tensor& tensor) {
+  const auto lane = std::static_pointer_cast<BudgetLane>(engine_->lanes.of(tensor.device()));
+  if (lane && lane != lane_.lock() && compat::backward_pass_id() < 0) {
+    lane_ = lane;
+    region_->belong_to(lane->ledger);
+    lane->note_region(region_);
+  }
+  const Region::Origin origin{compat::newest_node(), lane ? lane->forward_seconds() : 0};
+  std::shared_ptr<SavedTensor> kept;
+  if (region_->is_kept()) {
+    kept = engine_->pack(tensor, Engine::InRegion{origin.node, origin.forward_seconds, false});
+  } else if (lane && !is_parameter(tensor)) {
+    rethrow_observer_error();
+    lane->note_save(nullptr, is_plain_dense(tensor) ? tensor.nbytes() : 0);
+    lane->journal->note_forgone(region_->forgo(tensor));
+  }
+  auto save = region_->add(tensor, origin, std::move(kept));
+  engine_->decide_after(tensor);
+  return save;
+}
+
+void RegionRuns::exit_first_run() {
+  stop_observing(engine_.get(), region_->audit.get());
+  const auto is_it = [&](const auto& each) { return each.expired() || each.lock() == region_; };
+  running_regions.erase(
+      std::remove_if(running_regions.begin(), running_regions.end(), is_it), running_regions.end());
+}
+
+void RegionRuns::close(bool may_stay) {
+  if (!may_stay) {
+    region_->audit->doubt();
+  }
+  region_->close();
+  if (const auto lane = std::static_pointer_cast<BudgetLane>(lane_.lock())) {
+    lane->offer(*region_);
+  }
+}
+
+std::optional<at::Tensor> RegionRuns::read(const Region::Save& save) {
+  const auto kept = save.region->read(save, Engine::reader_is_trusted());
+  return kept ? std::optional(Engine::unpack(static_cast<const Packed&>(*kept))) : std::nullopt;
+}
+
+void RegionRuns::prepare_second_run() {
+  saves_again_ = 0;
+  if (const auto lane = lane_.lock()) {
+    lane->decide({Phase::kBackward, /*name=*/1, region_->nbytes()});
+  }
+  second_run_ = region_->begin_second_run();
+}
+
+void RegionRuns::enter_second_run() {
+  start_observing(engine_);
+  begin_tracking();
+}
+
+std::unique_ptr<Packed> RegionRuns::save_again(const at::Tensor& tensor) {
+  const auto [node, forward_seconds] = region_->origin(saves_again_++);
+  auto packed = engine_->pack(tensor, Engine::InRegion{node, forward_seconds, true});
+  engine_->decide_after(tensor);
+  return packed;
+}
+
+void RegionRuns::exit_second_run() {
+  stop_observing(engine_.get());
+  second_run_ = nullptr;
+  end_tracking();
+}
+
+}  // namespace tse::offload

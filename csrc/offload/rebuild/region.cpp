@@ -1,0 +1,210 @@
+#include "region.h"
+
+#include "lineage.h"
+
+namespace tse::offload {
+
+void Region::belong_to(const std::shared_ptr<Ledger>& ledger) {
+  if (!ledger_) {
+    ledger_ = ledger;
+  } else if (ledger_ != ledger) {
+    audit->doubt();
+  }
+}
+
+size_t Region::forgo(const at::Tensor& tensor) {
+  const auto& storage = storage_under(tensor);
+  const auto is_it = [&](const auto& each) {
+    return each._unsafe_get_target() == storage.unsafeGetStorageImpl();
+  };
+  if (!is_plain_dense(tensor) || is_parameter(tensor) || audit->is_from_outside(storage)) {
+    return 0;
+  }
+  counted_.erase(
+      std::remove_if(
+          counted_.begin(), counted_.end(), [](const auto& each) { return each.expired(); }),
+      counted_.end());
+  if (std::any_of(counted_.rbegin(), counted_.rend(), is_it)) {
+    return 0;
+  }
+  counted_.push_back(storage.getWeakStorageImpl());
+  nbytes_ += storage.nbytes();
+  if (forgone_) {
+    forgone_->add(int64_t(storage.nbytes()));
+  }
+  return storage.nbytes();
+}
+
+std::shared_ptr<Region::Save> Region::add(
+    const at::Tensor& tensor, Origin origin, std::shared_ptr<SavedTensor> kept) {
+  origins_.push_back(origin);
+  auto save = std::make_shared<Save>(Save{shared_from_this()});
+  if (!kept || is_dropped_) {
+    return save;
+  }
+  audit->note_save(tensor);
+  const Records records = kept->records();
+  for (const auto& record : records) {
+    if (!audit->is_from_outside(record->storage()) &&
+        record->attach<Lineage>().join(shared_from_this())) {
+      nbytes_ += record->nbytes;
+    }
+  }
+  if (records.empty()) {
+    loose_bytes_ += forgo(tensor);
+  }
+  if (is_plain_dense(tensor)) {
+    save->watch = WriteWatch(storage_under(tensor));
+  }
+  save->kept = std::move(kept);
+  saves_.push_back(save);
+  if (audit->is_in_doubt()) {
+    drop();
+  }
+  return save;
+}
+
+void Region::close() {
+  is_open_ = false;
+  counted_ = {};
+  *rebuilt_bytes_ = is_dropped_ ? nbytes_ : 0;
+  // A second run reads the inputs when backward first reads from the region.
+  for (auto& record : audit->close()) {
+    if (!origins_.empty()) {
+      inputs_.emplace_back(
+          std::move(record),
+          origins_.back().node,
+          Ledger::Occasion{origins_.back().forward_seconds, rebuilt_bytes_});
+    }
+  }
+  if (!is_dropped_ && !may_stay()) {
+    drop();
+  }
+}
+
+Records Region::own_records() const {
+  ska::flat_hash_map<Record*, size_t> listings;
+  for (const auto& listing : inputs_) {
+    ++listings[listing.record().get()];
+  }
+  Records records;
+  for (const auto& each : saves_) {
+    const auto save = each.lock();
+    for (auto& record : save && save->kept ? save->kept->records() : Records()) {
+      if (++listings[record.get()] == record->listings()) {
+        records.push_back(std::move(record));
+      }
+    }
+  }
+  return records;
+}
+
+bool Region::may_stay() {
+  const Records own = own_records();
+  audit->check_inputs([&](const Record& record) {
+    const auto is_it = [&](const auto& each) { return each.get() == &record; };
+    return record.state() != State::kShared && std::any_of(own.begin(), own.end(), is_it);
+  });
+  ska::flat_hash_map<c10::TensorImpl*, size_t> loose;
+  for (const auto& each : saves_) {
+    const auto save = each.lock();
+    if (!save || !save->kept) {
+      continue;
+    }
+    // A small input that the program has replaced lives on in our saves of it.
+    const at::Tensor& tensor = save->kept->peek();
+    const bool is_replaced =
+        save->kept->records().empty() && audit->must_last(storage_under(tensor)) &&
+        compat::is_held_only_by(
+            *tensor.unsafeGetTensorImpl(), ++loose[tensor.unsafeGetTensorImpl()]) &&
+        compat::is_held_only_by(*storage_under(tensor).unsafeGetStorageImpl(), 1);
+    if (is_replaced || save->kept->was_modified() || save->watch.was_written()) {
+      audit->doubt();
+    }
+  }
+  return !audit->is_in_doubt() && (!outer_ || outer_->may_stay());
+}
+
+double Region::seconds() const {
+  return origins_.empty() ? 0 : origins_.back().forward_seconds - origins_.front().forward_seconds;
+}
+
+std::optional<plan::Quote> Region::quote() {
+  if (is_dropped_ || reading_pass_ == compat::backward_pass_id()) {
+    return std::nullopt;
+  }
+  plan::Quote quote{
+      is_open_ ? plan::Quote::Kind::kOpenRegion : plan::Quote::Kind::kRegion, loose_bytes_};
+  // The replays that a second run makes needless count against its time.
+  double own_seconds = seconds();
+  for (const auto& record : own_records()) {
+    const State state = record->state();
+    quote.nbytes += state == State::kIdle || state == State::kExpected || state == State::kArriving
+                        ? record->nbytes
+                        : 0;
+    own_seconds -= state == State::kDropped ? record->rebuilder()->seconds() : 0;
+  }
+  quote.rebuild_seconds = std::max(own_seconds, 0.0);
+  quote.region_bytes = nbytes_;
+  return quote.nbytes > 0 || is_open_ ? std::optional(quote) : std::nullopt;
+}
+
+void Region::drop() {
+  if (std::exchange(is_dropped_, true)) {
+    return;
+  }
+  for (const auto& record : own_records()) {
+    if (record->state() == State::kAway && record->copy()->holds_its_source()) {
+      leaving_.push_back(record->copy());
+    }
+    if (record->state() == State::kShared && is_open_) {
+      counted_.push_back(record->storage().getWeakStorageImpl());
+    }
+    record->forgo();
+  }
+  if (ledger_) {
+    forgone_.emplace(ledger_, int64_t(nbytes_));
+  }
+  *rebuilt_bytes_ = nbytes_;
+  // Letting go of a tensor lets other threads in, so all the saves are emptied first.
+  std::vector<std::pair<std::shared_ptr<SavedTensor>, WriteWatch>> dropped;
+  for (const auto& each : std::exchange(saves_, {})) {
+    if (const auto save = each.lock()) {
+      dropped.emplace_back(std::move(save->kept), std::move(save->watch));
+    }
+  }
+}
+
+std::shared_ptr<SavedTensor> Region::read(const Save& save, bool reader_is_trusted) {
+  if (is_dropped_) {
+    return nullptr;
+  }
+  WriteWatch::restore_barriers();
+  const int pass = compat::backward_pass_id();
+  // Each read outside a pass has a second run of its own.
+  const bool is_first = pass < 0 || reading_pass_ != pass;
+  if (is_open_ || (is_first && (is_spent_ || !may_stay())) || !save.kept ||
+      save.kept->was_modified()) {
+    drop();
+    return nullptr;
+  }
+  reading_pass_ = pass < 0 ? reading_pass_ : pass;
+  is_spent_ |= !reader_is_trusted;
+  return save.kept;
+}
+
+std::unique_ptr<Listener::Span> Region::begin_second_run() {
+  forgone_.reset();
+  std::exchange(leaving_, {});
+  if (!ledger_) {
+    return nullptr;
+  }
+  ledger_->listener->on_rebuilt(nbytes_);
+  return ledger_->listener->time_rebuild(seconds());
+}
+
+Region::Origin Region::origin(size_t index) const {
+  return origins_.empty() ? Origin{} : origins_[std::min(index, origins_.size() - 1)];
+}
+
+}  // namespace tse::offload

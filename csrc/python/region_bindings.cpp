@@ -1,0 +1,108 @@
+// Checkpointed regions, as _torch/checkpoint.py sees them. torch_storage_ext/_C.pyi describes each
+// name.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "bindings.h"
+#include "offload/base/python_calls.h"
+#include "offload/engine/region_runs.h"
+
+namespace tse::python {
+namespace {
+
+using offload::Region;
+using offload::RegionRuns;
+
+constexpr const char* kRegionSaveName = "torch_storage_ext.region_save";
+
+py::object wrap_save(std::shared_ptr<Region::Save> save) {
+  return py::capsule(
+      new std::shared_ptr<Region::Save>(std::move(save)), kRegionSaveName, [](PyObject* self) {
+        const py::error_scope keeps_the_current_exception;
+        delete static_cast<std::shared_ptr<Region::Save>*>(
+            PyCapsule_GetPointer(self, kRegionSaveName));
+      });
+}
+
+// Both hooks are native, so that the engine can tell who is reading. See Note [Handing a storage
+// back], and for the two runs, Note [Blocks open and close in C++].
+struct FirstRun {
+  FirstRun(
+      std::shared_ptr<RegionRuns> of,
+      py::object torch_pack,
+      py::object torch_unpack,
+      py::object check)
+      : runs(std::move(of)), may_stay(std::move(check)) {
+    pack = offload::make_callable([runs = runs, torch_pack](auto arguments) {
+      const py::handle tensor = arguments.at(0);
+      const py::object holder = torch_pack(tensor);
+      return py::make_tuple(holder, wrap_save(runs->save(tensor.cast<at::Tensor>())));
+    });
+    unpack = offload::make_callable([torch_unpack](auto arguments) {
+      const auto [holder, save] =
+          py::handle(arguments.at(0)).cast<std::pair<py::object, py::capsule>>();
+      if (auto kept =
+              RegionRuns::read(**save.template get_pointer<std::shared_ptr<Region::Save>>())) {
+        return py::cast(std::move(*kept));
+      }
+      const py::object again = torch_unpack(holder);
+      return THPVariable_Check(again.ptr())
+                 ? again
+                 : py::cast(
+                       offload::Engine::unpack(
+                           offload::Packed::from_python(
+                               py::object(again.attr(offload::interned("packed"))))));
+    });
+  }
+
+  void enter() const {
+    compat::push_saved_tensors_hooks(pack, unpack);
+    runs->enter_first_run();
+  }
+
+  void exit(const py::args& exception) const {
+    compat::remove_saved_tensors_hooks(pack.ptr());
+    runs->exit_first_run();
+    runs->close(exception[0].is_none() && may_stay().cast<bool>());
+  }
+
+  std::shared_ptr<RegionRuns> runs;
+  py::object pack, unpack, may_stay;
+};
+
+struct SecondRun {
+  void enter() const {
+    runs->prepare_second_run();
+    compat::push_saved_tensors_hooks(pack, unpack);
+    runs->enter_second_run();
+  }
+
+  void exit(const py::args& /*exception*/) const {
+    compat::remove_saved_tensors_hooks(pack.ptr());
+    runs->exit_second_run();
+  }
+
+  std::shared_ptr<RegionRuns> runs;
+  py::object pack, unpack;
+};
+
+}  // namespace
+
+void add_regions(PyObject* module) {
+  auto scope = py::reinterpret_borrow<py::module_>(module);
+  py::class_<RegionRuns, std::shared_ptr<RegionRuns>>(scope, "Region", py::module_local())
+      .def_static("for_this_thread", &RegionRuns::for_this_thread)
+      .def("save_again", [](RegionRuns& runs, const at::Tensor& tensor) {
+        return offload::Packed::to_python(runs.save_again(tensor));
+      });
+  py::class_<FirstRun>(scope, "FirstRun", py::module_local())
+      .def(py::init<std::shared_ptr<RegionRuns>, py::object, py::object, py::object>())
+      .def("__enter__", &FirstRun::enter)
+      .def("__exit__", &FirstRun::exit);
+  py::class_<SecondRun>(scope, "SecondRun", py::module_local())
+      .def(py::init<std::shared_ptr<RegionRuns>, py::object, py::object>())
+      .def("__enter__", &SecondRun::enter)
+      .def("__exit__", &SecondRun::exit);
+  scope.def("innermost_pack_hook", &compat::innermost_pack_hook);
+}
+
+}  // namespace tse::python

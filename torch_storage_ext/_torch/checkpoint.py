@@ -1,0 +1,132 @@
+"""The one place that touches torch's checkpointing.
+
+Note [Regions] in csrc/offload/rebuild/region.h says what a budget does with a region.
+
+torch looks up `_checkpoint_hook` each time that a region begins, whoever has imported `checkpoint`.
+We take its place while any budget's block is open. A region that is not inside such a block, or
+that is made in a way that we do not know, gets torch's own hooks and nothing more.
+
+Reentrant regions are left alone. Their first run records no graph, and with one it could choose
+other kernels and add gradients up in another order.
+"""
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_storage_ext import _C
+from torch_storage_ext._torch.autograd import no_dispatch
+from torch_storage_ext._torch.dynamo import outside_dynamo
+
+_module: Any = importlib.import_module("torch.utils.checkpoint")
+_TORCH_HOOKS = _module._checkpoint_hook
+# None, and selective checkpointing's. Any other could make the second run differ from the first.
+_NEUTRAL_CONTEXTS = contextlib.nullcontext, _module._CachedTorchDispatchMode
+
+_lock = threading.Lock()
+_open_engines: set[_C.Engine] = set()
+
+
+def update_regions(engine: _C.Engine) -> None:
+    """Takes note that a budget's block has opened or closed. Calling it again does no harm."""
+    with _lock:
+        (_open_engines.add if engine.is_open() else _open_engines.discard)(engine)
+        if _module._checkpoint_hook in (_TORCH_HOOKS, _hooks_for):  # Others may have put theirs.
+            _module._checkpoint_hook = _hooks_for if _open_engines else _TORCH_HOOKS
+
+
+@outside_dynamo
+def _hooks_for(frame: Any, *args: Any, **kwargs: Any) -> Any:
+    theirs = _TORCH_HOOKS(frame, *args, **kwargs)
+    region = _C.Region.for_this_thread()
+    if region is None:
+        return theirs
+    settings = _closure_of(frame.recompute_fn)
+    if type(settings.get("recompute_context")) not in _NEUTRAL_CONTEXTS:
+        return theirs
+    frame.recompute_fn = functools.partial(
+        _run_again, region, frame.recompute_fn, frame.metadata_fn
+    )
+    frame.metadata_fn = functools.partial(_metadata_of, frame.metadata_fn)
+    return _C.FirstRun(region, theirs.pack_hook, theirs.unpack_hook, _watch_generators(settings))
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    """`checkpoint` keeps its arguments nowhere else."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has not been set.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _watch_generators(settings: dict[str, Any]) -> Callable[[], bool]:
+    """Returns a check that nothing has drawn from the generators that torch will not put back."""
+    preserves = settings.get("preserve_rng_state", False)
+    getters: list[Callable[[], Tensor]] = [] if preserves else [torch.get_rng_state]
+    if torch.accelerator.is_available():
+        device = torch.get_device_module()
+        # torch puts back those of the devices that the positional arguments are on.
+        index = device.current_device() if hasattr(device, "current_device") else 0
+        if not (preserves and index in settings.get("fwd_devices", ())) and getattr(
+            device, "_initialized", True
+        ):
+            getters.append(device.get_rng_state)
+
+    def states() -> list[Tensor]:
+        with no_dispatch():
+            return [get() for get in getters]
+
+    before = states()
+
+    @outside_dynamo
+    def are_unchanged() -> bool:
+        with no_dispatch():
+            return all(map(torch.equal, before, states()))
+
+    return are_unchanged
+
+
+class _StandIn:
+    """What torch holds in place of a tensor from the second run, so that the tensor can leave."""
+
+    requires_grad = False
+
+    def __init__(self, packed: object, metadata: object) -> None:
+        self.packed = packed
+        self.metadata = metadata
+
+    def detach(self) -> "_StandIn":
+        return self
+
+
+def _metadata_of(describe: Callable[[Tensor], object], saved: Tensor | _StandIn) -> object:
+    return saved.metadata if isinstance(saved, _StandIn) else describe(saved)
+
+
+def _run_again(
+    region: _C.Region, run: Callable[..., None], describe: Callable[[Tensor], object], *args: Any
+) -> None:
+    if torch._C._current_graph_task_id() < 0:  # Somebody is only looking at a saved tensor.
+        return run(*args)
+    their_pack = _C.innermost_pack_hook()
+
+    @outside_dynamo
+    def pack(tensor: Tensor) -> _StandIn:
+        stand_in = _StandIn(region.save_again(tensor), describe(tensor))
+        their_pack(stand_in)  # After the last save that is needed, this raises to end the run.
+        return stand_in
+
+    with _C.SecondRun(region, pack, _unpack):
+        return run(*args)
+
+
+@outside_dynamo
+def _unpack(stand_in: _StandIn) -> Tensor:
+    return _C.unpack_hook(stand_in.packed)
