@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import ctypes.util
 import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,7 +166,7 @@ RANDOM_OPS = {
 
 
 @pytest.mark.parametrize("name", RANDOM_OPS)
-def test_random_op_is_not_replayed_and_the_generator_ends_the_same(name, device):
+def test_random_op_keeps_its_numbers_and_the_generator_ends_the_same(name, device):
     def program(context):
         x = leaf(device, *SHAPE)
         with context:
@@ -173,6 +175,45 @@ def test_random_op_is_not_replayed_and_the_generator_ends_the_same(name, device)
         return [x.grad, torch.get_rng_state(), torch.rand(4, device=device)]
 
     assert_recomputed_as_plain(program, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dropout_is_replayed_though_the_generator_has_been_seeded_anew(dtype, device):
+    if device == "cpu" and not torch.backends.mkl.is_available():
+        pytest.skip("the CPU's dropout is replayed only with MKL")
+
+    def program(context):
+        x = leaf(device, *SHAPE, dtype=dtype)
+        with context:
+            source = anchor(x)
+            loss = finish(source, *(F.dropout(source.mT, 0.3) for _ in range(4)))
+            del source
+        torch.manual_seed(7)
+        loss.backward()
+        return [x.grad, torch.rand(4, device=device)]
+
+    # An accelerator's first call shows how many numbers one takes.
+    result_bytes = torch.Size(SHAPE).numel() * dtype.itemsize
+    assert_recomputed_as_plain(program, device, at_least_bytes=3 * result_bytes + 1)
+
+
+def test_dropout_is_right_while_another_thread_draws_in_the_forward_pass(device):
+    x = torch.ones(1 << 16, device=device, requires_grad=True)
+    is_over = threading.Event()
+
+    def draw():
+        while not is_over.is_set():
+            torch.rand(8, device=device)
+
+    with ThreadPoolExecutor(1) as pool, dropping_budget(device):
+        total = F.dropout(x, 0.5)
+        pool.submit(draw)
+        try:
+            total = total + sum(F.dropout(x, 0.5) for _ in range(100))
+        finally:
+            is_over.set()
+    total.sum().backward()
+    assert torch.equal(x.grad, total)
 
 
 @pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])

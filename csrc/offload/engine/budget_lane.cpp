@@ -116,7 +116,11 @@ void BudgetLane::note_op(OpCall& call) {
   if (call.op && replays_ops_ && planner_.records_ops()) {
     record_op(
         call,
-        {small_bytes_, frees_before_ == WriteWatch::frees(), !planner_.expects_to_fit(), seconds});
+        {small_bytes_,
+         frees_before_ == WriteWatch::frees(),
+         !planner_.expects_to_fit(),
+         seconds,
+         draw_counts_});
   }
   // An opaque call does not show its results.
   const size_t nbytes = dense_bytes(call.op ? call.outputs : c10::ArrayRef(call.inputs));

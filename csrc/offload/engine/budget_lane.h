@@ -53,6 +53,7 @@ class BudgetLane final : public Lane, private plan::Units {
   const size_t small_bytes_;
   plan::Planner planner_;
   Costs costs_;
+  DrawCounts draw_counts_;
   std::map<plan::UnitId, std::weak_ptr<Region>> regions_;
   const int64_t frees_before_ = WriteWatch::frees();
   int64_t failures_before_step_ = 0;

@@ -158,6 +158,7 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
   if (context->is_reported) {
     context->call.op = is_opaque ? nullptr : op;
     context->call.inputs = inputs.vec();
+    context->call.draw = !is_opaque && op->draws ? Draw::before(op->handle, inputs) : nullptr;
     context->call.has_foreign_hooks =
         compat::saved_tensors_hooks_depth() != observed.listeners.back().hooks_depth;
   }

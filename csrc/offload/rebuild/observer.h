@@ -20,7 +20,9 @@ struct OpInfo {
   // For batch norm, the argument `training`. If it is true, the two before it are written to.
   std::optional<size_t> training_argument;
 
-  bool is_replayable = false;  // Pure, and gives the same bits each time.
+  bool is_replayable =
+      false;  // It gives the same bits each time, from the same numbers if it draws.
+  bool draws = false;
   enum class Arithmetic { kNone, kProduct, kConvolution, kAttention } arithmetic{};
 };
 
@@ -39,6 +41,7 @@ struct OpCall {
   bool has_foreign_hooks = false;  // What it saved went to saved-tensor hooks of the user's.
   // For an op that works in place, what its first argument held before, if that was known.
   std::shared_ptr<Value> overwritten;
+  std::shared_ptr<Draw> draw;
 
   bool makes_history() const {
     return std::any_of(inputs.begin(), inputs.end(), [](const c10::IValue& input) {

@@ -59,7 +59,10 @@ OpInfo learn_op(const c10::OperatorHandle& handle) {
                                                                     : Arithmetic::kNone;
   const bool is_pointwise =
       handle.hasTag(at::Tag::pointwise) && !handle.hasTag(at::Tag::nondeterministic_seeded);
-  op.is_replayable = (is_functional || op.is_in_place) && (is_pointwise || is_pure(name));
+  op.draws = (name == "native_dropout" && is_functional) ||
+             (name == "bernoulli" && schema.overload_name() == "float");
+  op.is_replayable =
+      (is_functional || op.is_in_place) && (is_pointwise || is_pure(name) || op.draws);
   return op;
 }
 

@@ -208,6 +208,8 @@ class Program final : public Rebuilder {
         if (recipe.op->is_in_place && operand.argument == 0 && last_readers_[bound.index] > step) {
           storage = clone_storage(storage);
         }
+      } else if (!storage) {
+        storage = allocate_storage(recipe.stream.device(), operand.stop);
       }
       auto tensor = tensor_on(storage, operand.dtype, operand.sizes, operand.strides, offset);
       if (operand.requires_grad) {
@@ -225,7 +227,11 @@ class Program final : public Rebuilder {
         c10::make_scope_exit([outer = exchange_intent(Intent::kRead)] { exchange_intent(outer); });
     const c10::AutoGradMode as_in_forward(true);  // Kernels ask. Autograd itself is skipped.
     const py::gil_scoped_release no_gil;
-    recipe.op->handle.callBoxed(stack);
+    if (recipe.draw) {
+      recipe.draw->replay(recipe.op->handle, stack);
+    } else {
+      recipe.op->handle.callBoxed(stack);
+    }
     return stack;
   }
 

@@ -16,6 +16,10 @@ bool is_weight(const at::Tensor& tensor) {
   return tensor.requires_grad() || is_parameter(tensor);
 }
 
+bool fills_its_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == storage_under(tensor).nbytes();
+}
+
 // A table or a mask that every layer reads stays shared until the pass ends, and nothing that rests
 // on its record could be dropped before that. So it counts as an input from outside, like a weight.
 std::shared_ptr<Value> value_read(const at::Tensor& tensor) {
@@ -58,7 +62,8 @@ bool prepare_arguments(const OpInfo& op, std::vector<c10::IValue>& arguments) {
 // See Note [What makes a replay safe].
 std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, int& depth) {
   const OpInfo& op = *call.op;
-  if (!op.is_replayable || call.has_foreign_hooks || !prepare_arguments(op, call.inputs)) {
+  if (!op.is_replayable || call.has_foreign_hooks || !prepare_arguments(op, call.inputs) ||
+      (op.draws && !(call.draw && call.draw->confirm(call.inputs, recording.draw_counts)))) {
     return nullptr;
   }
   auto recipe = std::make_shared<Recipe>(Recipe{
@@ -68,9 +73,10 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
       0,
       recording.seconds,
       NumericSettings::now(call.device, op.arithmetic != OpInfo::Arithmetic::kNone),
-      current_stream(call.device)});
+      current_stream(call.device),
+      call.draw});
   c10::SmallVector<c10::Storage, 4> storages;
-  bool is_safe = true;
+  bool is_safe = true, is_blank = false;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const c10::IValue& input = call.inputs[i];
     const size_t before = recipe->operands.size();
@@ -92,7 +98,10 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
           tensor.requires_grad()};
       const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1) ||
                             (stop - start <= plan::kAlwaysCopiedBytes && !is_activation(tensor));
-      if (op.is_in_place && is_same_storage(storage, storage_under(call.inputs[0].toTensor()))) {
+      if (op.is_in_place && op.draws && fills_its_storage(tensor)) {
+        is_blank = true;
+      } else if (
+          op.is_in_place && is_same_storage(storage, storage_under(call.inputs[0].toTensor()))) {
         operand.value = call.overwritten;
       } else if (!is_small && (operand.value = value_read(tensor))) {
         is_safe &= operand.value->is_intact();
@@ -117,7 +126,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
   }
   for (size_t i = 0; i < storages.size(); ++i) {
     Operand& operand = recipe->operands[i];
-    if (operand.value) {
+    if (operand.value || is_blank) {
       continue;
     }
     if (operand.stop - operand.start <
@@ -161,9 +170,7 @@ void record_op(OpCall& call, const Recording& recording) {
       is_new &= !is_same_storage(storage_under(input), storage);
     });
     if (is_new || op.is_in_place) {
-      const bool fills =
-          tensor.is_non_overlapping_and_dense() && tensor.nbytes() == storage.nbytes();
-      results.push_back({i, storage, fills || op.is_in_place});
+      results.push_back({i, storage, fills_its_storage(tensor) || op.is_in_place});
       result_bytes += storage.nbytes();
     }
   }

@@ -10,6 +10,7 @@ struct Recording {
   bool reads_weights;    // Whether large tensors from outside the pass may be inputs of recipes.
   bool holds_stand_ins;  // See `Lineage::link`.
   double seconds;        // What the op takes.
+  DrawCounts& draw_counts;
 };
 
 // Tracks the call's results, and gives them a recipe if it can be replayed.

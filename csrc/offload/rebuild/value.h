@@ -6,7 +6,8 @@
 // passes. Where a rule below is in doubt, the storage is kept or offloaded instead. The rules rest
 // on Note [The write barrier], so with a torch that has none, no op is replayed.
 //
-// 1. The op is pure and deterministic. It runs again with the same layouts and alignments, on the
+// 1. The op is pure, or is dropout and gets the same numbers again. It runs again with the same
+// layouts and alignments, on the
 //    same stream, outside autograd and autocast, and under the same global settings. No
 //    saved-tensor hook of the user's ran inside it, as such a hook may edit the result unseen.
 // 2. The result has been watched since it was made, and nobody has touched it. Nor can they, as it
@@ -19,6 +20,7 @@
 //    program may not write to between the passes anyway: a parameter, or one that autograd saved.
 #pragma once
 
+#include "draw.h"
 #include "offload/base/write_watch.h"
 #include "offload/core/record.h"
 #include "settings.h"
@@ -28,7 +30,8 @@ namespace tse::offload {
 struct OpInfo;
 struct Value;
 
-// A tensor argument of a recipe. One of its last three members says where its bytes are.
+// A tensor argument of a recipe. One of its last three members says where its bytes are, or
+// none if the op overwrites them all unread.
 struct Operand {
   size_t argument;
   c10::ScalarType dtype;
@@ -50,6 +53,7 @@ struct Recipe {
   double seconds;
   NumericSettings settings;
   c10::Stream stream;
+  std::shared_ptr<const Draw> draw;
 };
 
 // The contents of one storage, from the op that wrote them until the next write.

@@ -4,6 +4,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <atomic>
+
 #include "machine.h"
 
 namespace sim {
@@ -19,7 +21,8 @@ class GeneratorImpl final : public c10::GeneratorImpl {
   }
 
   // What a CPU kernel draws from.
-  const at::Generator& host() const {
+  const at::Generator& host() {
+    ++draws_;
     return host_;
   }
 
@@ -39,8 +42,9 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     engine().set_offset(offset);
   }
 
+  // Only differences mean anything: it counts kernels, and is no part of the state.
   uint64_t get_offset() const override {
-    return engine().get_offset();
+    return draws_;
   }
 
   void set_state(const c10::TensorImpl& state) override {
@@ -53,7 +57,9 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 
  private:
   GeneratorImpl* clone_impl() const override {
-    return new GeneratorImpl(device(), host_.clone());
+    auto* copy = new GeneratorImpl(device(), host_.clone());
+    copy->draws_ = draws_.load();
+    return copy;
   }
 
   c10::GeneratorImpl& engine() const {
@@ -61,6 +67,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
   }
 
   at::Generator host_;
+  std::atomic<uint64_t> draws_{0};
 };
 
 inline at::Generator new_generator(
