@@ -111,8 +111,7 @@ std::optional<size_t> Prefetcher::rise_before(size_t place, size_t max_uses) con
         rise += is_absent && record->need.next_place() == at ? record->nbytes : 0;
         ending += record->need.places.back() == at ? record->nbytes : 0;
         const auto& rebuilt_bytes = use->second.occasion.rebuilt_bytes;
-        passing =
-            std::max<int64_t>(passing, rebuilt_bytes && at > progress_->place ? *rebuilt_bytes : 0);
+        passing = std::max<int64_t>(passing, rebuilt_bytes ? *rebuilt_bytes : 0);
       }
     }
     highest = std::max(highest, rise + passing);

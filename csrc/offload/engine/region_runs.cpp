@@ -97,6 +97,7 @@ std::unique_ptr<Packed> RegionRuns::save_again(const at::Tensor& tensor) {
 void RegionRuns::exit_second_run() {
   stop_observing(engine_.get());
   second_run_ = nullptr;
+  region_->end_second_run();
   end_tracking();
 }
 

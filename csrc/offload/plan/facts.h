@@ -68,7 +68,7 @@ struct Chain {
 struct Quote {
   enum class Kind {
     kRecord,
-    kReturned,  // A record that has left before, and is back or on its way because it is needed.
+    kReturned,  // It has left before, and is back or on its way because it is needed.
     kRegion,
     kOpenRegion,  // Its first run is not over, so its price is not known yet.
   };

@@ -50,10 +50,17 @@ void Jumps::learn(size_t at_least_bytes, size_t at_most_bytes) {
     return;
   }
   largest_jump_bytes_ = std::max(largest_jump_bytes_, at_most_bytes);
-  auto memory = nearest_in_size(*current_, current_bytes_);
-  if (memory == current_->end() ||
+  remember(*std::exchange(current_, nullptr), at_least_bytes, at_most_bytes);
+  if (of_site_alone_ != nullptr) {
+    remember(*of_site_alone_, at_least_bytes, at_most_bytes);
+  }
+}
+
+void Jumps::remember(Memories& memories, size_t at_least_bytes, size_t at_most_bytes) {
+  auto memory = nearest_in_size(memories, current_bytes_);
+  if (memory == memories.end() ||
       kRanksPerDoubling * std::log2(size_ratio(memory->site_bytes, current_bytes_)) > 1) {
-    memory = current_->insert(current_->end(), Memory{current_bytes_});
+    memory = memories.insert(memories.end(), Memory{current_bytes_});
   }
   // Each size keeps its own scale, so that a slowly growing batch cannot drag one along.
   const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
@@ -63,7 +70,21 @@ void Jumps::learn(size_t at_least_bytes, size_t at_most_bytes) {
     memory->earlier_bound_bytes = std::exchange(memory->bound_bytes, 0);
   }
   memory->bound_bytes = std::max(memory->bound_bytes, scaled(at_most_bytes));
-  current_ = nullptr;
+}
+
+std::optional<Jumps::Forecast> Jumps::recall(const Memories& memories) const {
+  const auto memory = nearest_in_size(memories, current_bytes_);
+  if (memory == memories.end()) {
+    return std::nullopt;
+  }
+  const double jump = double(std::max(
+      {memory->jump_bytes,
+       memory->earlier_jump_bytes,
+       memory->bound_bytes,
+       memory->step == steps_ ? memory->earlier_bound_bytes : 0}));
+  const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
+  return Forecast{
+      true, recent_[0].nbytes, saturated(jump * growth), saturated(jump * growth * growth)};
 }
 
 Jumps::Forecast Jumps::arrive(const Site& site) {
@@ -76,19 +97,15 @@ Jumps::Forecast Jumps::arrive(const Site& site) {
     current_bytes_ = std::max(current_bytes_, each.nbytes);
   }
   current_ = &by_context_[context];
-  const auto memory = nearest_in_size(*current_, current_bytes_);
-  if (memory == current_->end()) {
-    const size_t guess =
-        saturated(kUnknownJumpFactor * std::max(largest_jump_bytes_, current_bytes_));
-    return {false, site.nbytes, guess, guess};
+  of_site_alone_ = site.phase == Phase::kBackward ? &by_context_[site.name] : nullptr;
+  if (const auto known = recall(*current_)) {
+    return *known;
   }
-  const double jump = double(std::max(
-      {memory->jump_bytes,
-       memory->earlier_jump_bytes,
-       memory->bound_bytes,
-       memory->step == steps_ ? memory->earlier_bound_bytes : 0}));
-  const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
-  return {true, site.nbytes, saturated(jump * growth), saturated(jump * growth * growth)};
+  size_t guess = saturated(kUnknownJumpFactor * std::max(largest_jump_bytes_, current_bytes_));
+  if (const auto similar = of_site_alone_ ? recall(*of_site_alone_) : std::nullopt) {
+    guess = std::min(guess, similar->likely_bytes);
+  }
+  return {false, site.nbytes, guess, guess};
 }
 
 }  // namespace tse::plan

@@ -38,9 +38,15 @@ class Jumps {
     int64_t step = 0;
   };
 
-  std::unordered_map<uint64_t, std::vector<Memory>> by_context_;
+  using Memories = std::vector<Memory>;
+
+  void remember(Memories& memories, size_t at_least_bytes, size_t at_most_bytes);
+  std::optional<Forecast> recall(const Memories& memories) const;
+
+  std::unordered_map<uint64_t, Memories> by_context_;
   std::array<Site, 4> recent_{};  // Newest first.
-  std::vector<Memory>* current_ = nullptr;
+  // In backward, a site names the node that is about to run, so it says much by itself.
+  Memories *current_ = nullptr, *of_site_alone_ = nullptr;
   size_t current_bytes_ = 0;
   size_t largest_jump_bytes_ = 0;  // In this step.
   int64_t steps_ = 0;

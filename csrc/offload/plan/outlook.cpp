@@ -11,13 +11,11 @@ void Outlook::begin_step(size_t base_bytes) {
   now_ = {{}, base_bytes, base_bytes};
 }
 
-void Outlook::note_save(size_t nbytes) {
+void Outlook::note_save(size_t nbytes, double forward_seconds) {
   constexpr size_t kMaxTotals = 1 << 20;  // A step that never ends must not fill the memory.
-  if (now_.totals.size() == kMaxTotals) {
-    now_.totals.back() += nbytes;
-  } else {
-    now_.totals.push_back(nbytes + (now_.totals.empty() ? 0 : now_.totals.back()));
-  }
+  const size_t before = now_.totals.empty() ? 0 : now_.totals.back().saved_bytes;
+  now_.totals.resize(std::min(now_.totals.size() + 1, kMaxTotals));
+  now_.totals.back() = {before + nbytes, forward_seconds};
 }
 
 void Outlook::note_plain_bytes(size_t nbytes, size_t record_bytes) {
@@ -46,7 +44,7 @@ void Outlook::note_failure(size_t reached_bytes, bool could_drop_more) {
   const size_t rise = top - std::min(top, now_.base_bytes);
   const Failure latest{
       saves,
-      now_.totals[saves - 1],
+      now_.totals[saves - 1].saved_bytes,
       now_.base_bytes + size_t(kShareAfterFailure * rise),
       before != nullptr || !could_drop_more};
   const auto is_replaced = [&](const Failure& each) {
@@ -62,7 +60,7 @@ const Outlook::Failure* Outlook::failure() const {
   // failures say little about a smaller batch that has not failed itself.
   for (auto each = failures_.rbegin(); each != failures_.rend(); ++each) {
     if (now_.totals.size() >= each->saves &&
-        now_.totals[each->saves - 1] >= kSameSizeShare * each->saved_bytes) {
+        now_.totals[each->saves - 1].saved_bytes >= kSameSizeShare * each->saved_bytes) {
       return &*each;
     }
   }
@@ -73,8 +71,19 @@ double Outlook::scale() const {
   if (now_.totals.empty() || last_.totals.empty()) {
     return 0;
   }
-  const size_t then = last_.totals[std::min(now_.totals.size(), last_.totals.size()) - 1];
-  return double(now_.totals.back() + 1) / double(then + 1);
+  return double(now_.totals.back().saved_bytes + 1) / double(total_then().saved_bytes + 1);
+}
+
+const Outlook::Total& Outlook::total_then() const {
+  return last_.totals[std::min(now_.totals.size(), last_.totals.size()) - 1];
+}
+
+// Time has a scale of its own: it grows faster than the batch, and a first step's ops are untimed.
+double Outlook::forward_seconds() const {
+  if (scale() == 0 || total_then().forward_seconds == 0) {
+    return scale() * last_.forward_seconds;
+  }
+  return last_.forward_seconds * now_.totals.back().forward_seconds / total_then().forward_seconds;
 }
 
 size_t Outlook::plain_peak_bytes() const {

@@ -21,7 +21,7 @@ class Outlook {
   };
 
   void begin_step(size_t base_bytes);
-  void note_save(size_t nbytes);
+  void note_save(size_t nbytes, double forward_seconds);
   // What plain autograd would have had in memory, and how much of that in records.
   void note_plain_bytes(size_t nbytes, size_t record_bytes);
   void note_cheap_bytes(size_t nbytes) {
@@ -40,15 +40,17 @@ class Outlook {
   size_t cheap_bytes() const {
     return size_t(scale() * last_.cheap_bytes);
   }
-  double forward_seconds() const {
-    return scale() * last_.forward_seconds;
-  }
+  double forward_seconds() const;
   // Null unless this step is as large as one that failed.
   const Failure* failure() const;
 
  private:
+  struct Total {
+    size_t saved_bytes = 0;
+    double forward_seconds = 0;
+  };
   struct Step {
-    std::vector<size_t> totals;  // The bytes saved so far, at each save.
+    std::vector<Total> totals;  // At each save.
     size_t base_bytes = 0, plain_peak_bytes = 0, record_bytes = 0, cheap_bytes = 0;
     double forward_seconds = 0;
 
@@ -59,6 +61,8 @@ class Outlook {
 
   // This step's size against the last one's.
   double scale() const;
+  // The last step's total at the save that this one has reached. Both must have made one.
+  const Total& total_then() const;
 
   Step now_, last_;
   RecentMax<size_t, kRememberedSteps> rise_bytes_;

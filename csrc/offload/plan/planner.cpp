@@ -47,7 +47,7 @@ void Planner::note_op(double seconds) {
 }
 
 void Planner::note_save(size_t nbytes) {
-  outlook_.note_save(nbytes);
+  outlook_.note_save(nbytes, step_.forward_seconds);
 }
 
 void Planner::note_region() {

@@ -143,6 +143,9 @@ std::optional<plan::Quote> Region::quote() {
                         ? record->nbytes
                         : 0;
     own_seconds -= state == State::kDropped ? record->rebuilder()->seconds() : 0;
+    if (state == State::kArriving) {  // The device would have to wait for it first.
+      quote.kind = plan::Quote::Kind::kReturned;
+    }
   }
   quote.rebuild_seconds = std::max(own_seconds, 0.0);
   quote.region_bytes = nbytes_;

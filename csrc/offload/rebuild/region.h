@@ -56,6 +56,9 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
 
   // The second run begins. Its time counts as lost for as long as the result lives.
   std::unique_ptr<Listener::Span> begin_second_run();
+  void end_second_run() {
+    *rebuilt_bytes_ = 0;  // They have records now.
+  }
   // Of the first run's save with this index, or else of its last.
   Origin origin(size_t index) const;
 
