@@ -47,7 +47,9 @@ void Gauge::restart() {
 void Gauge::read() {
   const Peak since = device_.is_cpu() ? read_process() : read_accelerator();
   peak_ = {
-      std::max(peak_.nbytes, since.nbytes), std::max(peak_.certain_bytes, since.certain_bytes)};
+      std::max(peak_.nbytes, since.nbytes),
+      std::max(peak_.certain_bytes, since.certain_bytes),
+      std::max(peak_.loose_bytes, since.loose_bytes)};
 }
 
 Gauge::Peak Gauge::read_process() {
@@ -101,12 +103,14 @@ Gauge::Peak Gauge::read_accelerator() {
   const auto counts = read_counts();
   const auto before = std::exchange(counts_, counts);
   used_bytes_ = size_t(counts.current_bytes);
+  const int64_t loose = before.current_bytes + counts.total_bytes - before.total_bytes;
   if (counts.peak_bytes > before.peak_bytes) {
-    return {size_t(counts.peak_bytes), size_t(counts.peak_bytes)};
+    return {size_t(counts.peak_bytes), size_t(counts.peak_bytes), size_t(loose)};
   }
-  // The worst case is that nothing was freed until all the new allocations had been made.
-  const int64_t worst = before.current_bytes + counts.total_bytes - before.total_bytes;
-  return {size_t(std::max(std::min(worst, counts.peak_bytes), counts.current_bytes)), used_bytes_};
+  return {
+      size_t(std::max(std::min(loose, counts.peak_bytes), counts.current_bytes)),
+      used_bytes_,
+      size_t(loose)};
 }
 
 }  // namespace tse::offload

@@ -45,18 +45,18 @@ void Jumps::begin_step() {
   }
 }
 
-void Jumps::learn(size_t at_least_bytes, size_t at_most_bytes) {
+void Jumps::learn(const Peak& jump) {
   if (current_ == nullptr) {
     return;
   }
-  largest_jump_bytes_ = std::max(largest_jump_bytes_, at_most_bytes);
-  remember(*std::exchange(current_, nullptr), at_least_bytes, at_most_bytes);
+  largest_jump_bytes_ = std::max(largest_jump_bytes_, jump.nbytes);
+  remember(*std::exchange(current_, nullptr), jump);
   if (of_site_alone_ != nullptr) {
-    remember(*of_site_alone_, at_least_bytes, at_most_bytes);
+    remember(*of_site_alone_, jump);
   }
 }
 
-void Jumps::remember(Memories& memories, size_t at_least_bytes, size_t at_most_bytes) {
+void Jumps::remember(Memories& memories, Peak jump) {
   auto memory = nearest_in_size(memories, current_bytes_);
   if (memory == memories.end() ||
       kRanksPerDoubling * std::log2(size_ratio(memory->site_bytes, current_bytes_)) > 1) {
@@ -65,11 +65,21 @@ void Jumps::remember(Memories& memories, size_t at_least_bytes, size_t at_most_b
   // Each size keeps its own scale, so that a slowly growing batch cannot drag one along.
   const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
   const auto scaled = [&](size_t nbytes) { return size_t(std::ceil(double(nbytes) * scale)); };
-  memory->jump_bytes = std::max({memory->jump_bytes, scaled(at_least_bytes), size_t(1)});
+  jump = {scaled(jump.nbytes), scaled(jump.certain_bytes), scaled(jump.loose_bytes)};
+  if (Peak& exact = memory->exact;
+      jump.certain_bytes == jump.nbytes && jump.loose_bytes >= exact.loose_bytes) {
+    exact = {std::max(jump.nbytes, exact.nbytes), 0, jump.loose_bytes};
+    for (size_t* bound : {&memory->bound_bytes, &memory->earlier_bound_bytes}) {
+      *bound = *bound <= exact.loose_bytes ? 0 : *bound;
+    }
+  } else if (jump.loose_bytes <= exact.loose_bytes) {
+    jump.nbytes = jump.certain_bytes = std::clamp(exact.nbytes, jump.certain_bytes, jump.nbytes);
+  }
+  memory->jump_bytes = std::max({memory->jump_bytes, jump.certain_bytes, size_t(1)});
   if (std::exchange(memory->step, steps_) != steps_) {
     memory->earlier_bound_bytes = std::exchange(memory->bound_bytes, 0);
   }
-  memory->bound_bytes = std::max(memory->bound_bytes, scaled(at_most_bytes));
+  memory->bound_bytes = std::max(memory->bound_bytes, jump.nbytes);
 }
 
 std::optional<Jumps::Forecast> Jumps::recall(const Memories& memories) const {

@@ -22,8 +22,8 @@ class Jumps {
   };
 
   void begin_step();
-  // The jump since the last site. An accelerator may know only bounds on it.
-  void learn(size_t at_least_bytes, size_t at_most_bytes);
+  // The jump since the last site.
+  void learn(const Peak& jump);
   Forecast arrive(const Site& site);
 
  private:
@@ -36,11 +36,12 @@ class Jumps {
     // the latest step count, and of the one before it until that is over.
     size_t bound_bytes = 0, earlier_bound_bytes = 0;
     int64_t step = 0;
+    Peak exact{};  // A jump that allocates no more than this one did is taken to be no higher.
   };
 
   using Memories = std::vector<Memory>;
 
-  void remember(Memories& memories, size_t at_least_bytes, size_t at_most_bytes);
+  void remember(Memories& memories, Peak jump);
   std::optional<Forecast> recall(const Memories& memories) const;
 
   std::unordered_map<uint64_t, Memories> by_context_;

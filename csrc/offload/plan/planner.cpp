@@ -62,9 +62,8 @@ void Planner::note_backward_at(double forward_seconds) {
 }
 
 void Planner::learn(const Peak& peak) {
-  jumps_.learn(
-      less_by(peak.certain_bytes, departed_.used_bytes),
-      less_by(peak.nbytes, departed_.used_bytes));
+  const auto rise = [&](size_t nbytes) { return less_by(nbytes, departed_.used_bytes); };
+  jumps_.learn({rise(peak.nbytes), rise(peak.certain_bytes), rise(peak.loose_bytes)});
   outlook_.note_plain_bytes(
       plain_bytes(peak.nbytes, departed_),
       plain_bytes(departed_.resident_bytes + departed_.leaving_bytes, departed_));

@@ -45,6 +45,7 @@ void Audit::on_call(
   }
   if (is_outermost) {
     is_in_compiled_code_ = !op && begins_with(call.name(), "CompiledFunction");
+    unseen_graphs_ -= is_in_compiled_code_ && unseen_graphs_ > 0;
   }
   is_in_doubt_ = (!op && communicates(call.name())) ||
                  std::any_of(inputs.begin(), inputs.end(), [](const auto& each) {
@@ -126,6 +127,7 @@ bool Audit::must_last(const c10::Storage& storage) const {
 }
 
 Records Audit::close() {
+  is_in_doubt_ |= unseen_graphs_ > 0;
   Records records;
   for (Input& input : inputs_) {
     const c10::Storage storage = input.watch.storage();

@@ -12,6 +12,7 @@
 // 4. It communicated. Other ranks may choose differently, and would wait for ever.
 // 5. A custom backward has already been given what it saved, and may have overwritten it.
 // 6. A region around it is in doubt, since reading from this one is what runs that one again.
+// 7. It ran a compiled graph that needs no gradient. Such a graph does not show what it writes to.
 //
 // A kernel that takes a tensor's address inside a custom Function is taken only to read it, unless
 // the tensor's version changes. Every fused kernel and every 4-bit weight is read in that way.
@@ -31,6 +32,9 @@ class Audit final : public CallAuditor {
       c10::ArrayRef<c10::IValue> inputs,
       bool is_outermost) override;
   void on_results(c10::ArrayRef<c10::IValue> results) override;
+  void on_compiled_frame() override {
+    ++unseen_graphs_;
+  }
   void on_range(std::string_view name, bool begins) override;
 
   // The rest needs the GIL.
@@ -70,6 +74,7 @@ class Audit final : public CallAuditor {
   ska::flat_hash_map<const c10::StorageImpl*, size_t> known_;  // To its place in `inputs_`.
   std::vector<Input> inputs_;
   bool is_in_doubt_ = false, is_in_compiled_code_ = false, has_saved_ = false;
+  int unseen_graphs_ = 0;
   int fsdp_depth_ = 0, fsdp_gathers_ = 0;
   bool fsdp_has_finished_ = false;
 };

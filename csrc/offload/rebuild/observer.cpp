@@ -140,6 +140,11 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
          : std::string_view(function.name()) == "detach") {
     return nullptr;
   }
+  // A compiled frame is no call: it runs one graph, and then any Python at all.
+  if (!op && std::string_view(function.name()).rfind("Torch-Compiled Region", 0) == 0) {
+    for_each_auditor([](CallAuditor& auditor) { auditor.on_compiled_frame(); });
+    return nullptr;
+  }
   c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
   if (op) {
     inputs = top_of(inputs, op->handle.schema().arguments().size());

@@ -74,6 +74,7 @@ class CallAuditor {
       c10::ArrayRef<c10::IValue> inputs,
       bool is_outermost) = 0;
   virtual void on_results(c10::ArrayRef<c10::IValue> results) = 0;
+  virtual void on_compiled_frame() = 0;
   // A range of `torch.profiler.record_function` begins or ends.
   virtual void on_range(std::string_view name, bool begins) = 0;
 };

@@ -145,6 +145,7 @@ std::optional<plan::Quote> Region::quote() {
     own_seconds -= state == State::kDropped ? record->rebuilder()->seconds() : 0;
     if (state == State::kArriving) {  // The device would have to wait for it first.
       quote.kind = plan::Quote::Kind::kReturned;
+      quote.refetched_bytes += record->nbytes;
     }
   }
   quote.rebuild_seconds = std::max(own_seconds, 0.0);
