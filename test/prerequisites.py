@@ -13,7 +13,17 @@ from unittest import mock
 import pytest
 
 # What the suite uses beyond the packages that `make device-check` may take for granted.
-OPTIONAL = ["cloudpickle", "datasets", "expecttest", "lightning", "matplotlib", "torchao", "trl"]
+OPTIONAL = [
+    "bitsandbytes",
+    "cloudpickle",
+    "datasets",
+    "diffusers",
+    "expecttest",
+    "lightning",
+    "matplotlib",
+    "torchao",
+    "trl",
+]
 MISSING = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]
 
 _TESTS = Path(__file__).parent

@@ -64,9 +64,6 @@ def lend_version(value: _T) -> _T:
     """Makes the inner tensors of a `WrapperTensor`, or of each in a list, use its counter."""
 
 # csrc/python/offload_bindings.cpp
-def share_version(tensor: Tensor, source: Tensor) -> None:
-    """Makes `tensor` use the version counter of `source`."""
-
 def punch_hole(descriptor: int, position: int, nbytes: int) -> None:
     """Frees a range of a file's blocks, on the systems that can."""
 

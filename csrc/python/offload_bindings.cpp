@@ -7,11 +7,6 @@
 namespace tse::python {
 namespace {
 
-PyObject* py_share_version(PyObject* const* args) {
-  to_tensor(args[0], "tensor").set_version_counter(to_tensor(args[1], "source").version_counter());
-  Py_RETURN_NONE;
-}
-
 PyObject* py_punch_hole(PyObject* const* args) {
   const auto descriptor = py::handle(args[0]).cast<int>();
   const auto position = py::handle(args[1]).cast<int64_t>();
@@ -36,7 +31,6 @@ PyObject* py_finalizer(PyObject* const* args) {
 
 std::vector<FunctionSpec> offload_functions() {
   return {
-      {"share_version", {"tensor", "source"}, 2, py_share_version},
       {"punch_hole", {"descriptor", "position", "nbytes"}, 3, py_punch_hole},
       {"close_file", {"descriptor"}, 1, py_close_file},
       {"finalizer", {"callback"}, 1, py_finalizer},

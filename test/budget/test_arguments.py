@@ -1,14 +1,15 @@
-"""What a limit may look like, and what the machine can give when there is none."""
+"""What a limit and the other arguments may look like."""
 
 import copy
 import pickle
+from fractions import Fraction
 
 import pytest
 import torch
 
 import torch_storage_ext as tse
+from budget_support import needs_replay
 from offload_support import chain, leaf
-from torch_storage_ext.offload import _machine
 from torch_storage_ext.offload._arguments import parse_limit
 
 GIB = 2**30
@@ -22,6 +23,12 @@ GIB = 2**30
         (" 512 mib\n", 512 << 20),
         ("1\N{NO-BREAK SPACE}TiB", 1024 * GIB),
         (".5kB", 500),
+        ("64M", 64_000_000),
+        ("64m", 64_000_000),
+        ("0.0625G", 62_500_000),
+        ("64Mi", 64 << 20),
+        ("80%", Fraction(4, 5)),
+        ("12.5 %", Fraction(1, 8)),
         ("4096", 4096),
         ("0", 0),
         (2e9, 2_000_000_000),
@@ -38,7 +45,18 @@ def test_limit_is_read_as_bytes(limit, nbytes):
     [
         *(
             (text, ValueError)
-            for text in ("20GIGS", "20G", "-1GB", "1,5GB", "", "GiB", "0.5", "80%")
+            for text in (
+                "20GIGS",
+                "20i",
+                "-1GB",
+                "1,5GB",
+                "",
+                "GiB",
+                "0.5",
+                "101%",
+                "%",
+                "9" * 9999,
+            )
         ),
         *((number, ValueError) for number in (-1, 0.8, float("nan"), float("inf"))),
         *((other, TypeError) for other in (True, [1], b"1GB")),
@@ -67,6 +85,7 @@ def test_other_bad_argument_fails_at_construction(arguments, error, message):
         tse.MemoryBudget("1GiB", **arguments)
 
 
+@needs_replay
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_module_that_holds_a_budget_can_be_copied(duplicate):
     module = torch.nn.Identity()
@@ -77,40 +96,3 @@ def test_module_that_holds_a_budget_can_be_copied(duplicate):
     loss.backward()
     assert budget.stats.bytes_recomputed > 0 == budget.stats.bytes_offloaded
     assert module.budget.stats == tse.OffloadStats()
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "available"),
-    [
-        ("0::/", {"memory.max": "max", "memory.current": "5"}, 8 * GIB),
-        (
-            "0::/job/task",
-            {
-                "job/memory.max": 4 * GIB,
-                "job/memory.current": 3 * GIB,
-                "job/memory.stat": f"anon 7\ninactive_file {GIB}",
-                "job/task/memory.max": "max",
-            },
-            2 * GIB,
-        ),
-        (
-            "5:cpu:/x\n4:memory:/hidden/from/the/container",
-            {
-                "memory/memory.limit_in_bytes": 4 * GIB,
-                "memory/memory.usage_in_bytes": GIB,
-                "memory/memory.stat": "total_inactive_file 0",
-            },
-            3 * GIB,
-        ),
-    ],
-)
-def test_host_gives_the_least_of_the_machine_and_its_cgroups(
-    groups, files, available, tmp_path, monkeypatch
-):
-    meminfo = f"MemTotal: {16 << 20} kB\nMemAvailable: {8 << 20} kB"
-    for name, text in {"meminfo": meminfo, "self/cgroup": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_machine, "_PROC", tmp_path)
-    monkeypatch.setattr(_machine, "_CGROUP_ROOT", tmp_path)
-    assert _machine.available_host_bytes() == available

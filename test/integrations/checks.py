@@ -33,7 +33,3 @@ def assert_nothing_is_left(budget, model):
         assert all(hook.__module__.startswith("transformers") for hook in hooks)
     with pytest.raises(RuntimeError, match="not inside the block"):
         budget.paused().__exit__(None, None, None)
-
-
-def advice_count(caplog):
-    return caplog.text.count("Activation checkpointing is on")

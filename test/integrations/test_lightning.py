@@ -14,7 +14,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import torch_storage_ext as tse
 from integrations.checks import (
     METRICS,
-    advice_count,
     assert_nothing_is_left,
     hooks_are_on,
     lean_budget,
@@ -190,9 +189,9 @@ def test_figures_reach_the_logger_at_its_own_pace(tmp_path):
         assert float(rows[-1][f"memory/{name}"]) == pytest.approx(getattr(report, name), rel=1e-6)
 
 
-@pytest.mark.parametrize(("limit", "count"), [(None, 1), (0, 0)])
-def test_needless_checkpointing_is_mentioned_once(limit, count, caplog, tmp_path):
-    model = Model()
+@pytest.mark.parametrize(("limit", "runs_again"), [(None, False), (0, True)])
+def test_checkpoint_wrapper_runs_again_only_under_a_tight_limit(limit, runs_again, tmp_path):
+    model, callback = Model(), MemoryBudgetCallback(limit)
     model.net = nn.Sequential(checkpoint_wrapper(model.net))
-    fit(model, tmp_path, MemoryBudgetCallback(limit))
-    assert advice_count(caplog) == count
+    fit(model, tmp_path, callback)
+    assert (callback.budget.report().recomputed_bytes > 0) == runs_again

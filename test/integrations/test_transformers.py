@@ -14,10 +14,8 @@ import transformers
 import trl
 from transformers import Trainer, TrainerCallback
 
-import torch_storage_ext as tse
 from integrations.checks import (
     METRICS,
-    advice_count,
     assert_nothing_is_left,
     hooks_are_on,
     lean_budget,
@@ -317,24 +315,13 @@ def test_figures_reach_the_history_and_the_loggers_that_come_first(tmp_path):
         assert all(with_figures[-1][f"memory/{name}"] == getattr(report, name) for name in METRICS)
 
 
-@pytest.mark.parametrize(
-    ("make_budget", "checkpointing", "count"),
-    [
-        (tse.MemoryBudget, True, 1),
-        (lambda **kwargs: tse.MemoryBudget("1000GiB", **kwargs), True, 1),
-        (tse.MemoryBudget, False, 0),
-        (lambda **kwargs: tse.MemoryBudget(0, **kwargs), True, 0),
-        (lambda **kwargs: tse.MemoryBudget(recompute=False, **kwargs), True, 0),
-        (tse.ActivationOffloader, True, 0),
-    ],
-    ids=["default", "ample", "off", "least", "no-recompute", "offloader"],
-)
-def test_needless_checkpointing_is_mentioned_once(
-    make_budget, checkpointing, count, caplog, tmp_path
-):
-    callback = MemoryBudgetCallback(make_budget(min_bytes=1024, directory=tmp_path))
-    train("SFT", tmp_path, callback, gradient_checkpointing=checkpointing, max_steps=4)
-    assert advice_count(caplog) == count
+def test_trls_default_checkpointing_is_left_on_and_no_layer_runs_twice(caplog, tmp_path):
+    callback = MemoryBudgetCallback()
+    trainer = train("SFT", tmp_path, callback, gradient_checkpointing=True)
+    report = callback.budget.report()
+    assert trainer.model.is_gradient_checkpointing
+    assert report.kept_bytes > 0 == report.recomputed_bytes == report.offloaded_bytes
+    assert not [record for record in caplog.records if record.name.startswith("torch_storage_ext")]
 
 
 def test_trls_own_offloader_is_refused(tmp_path):

@@ -343,21 +343,12 @@ def test_past_half_of_the_hosts_memory_the_rest_goes_to_disk_with_a_warning(
     accelerator, monkeypatch
 ):
     monkeypatch.setattr(_setup, "available_host_bytes", lambda: 16 * UNIT)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(_setup, "local_ranks", lambda: 2)
     offloader = tse.ActivationOffloader()
     with pytest.warns(RuntimeWarning, match="reached 1.0 MiB.*host_bytes=") as caught:
         assert_same_as_plain(lambda context: train(context, accelerator), offloader)
     assert len(caught) == 1
     assert offloader.stats.bytes_to_disk >= offloader.stats.bytes_offloaded - 2 * 4 * UNIT > 0
-
-
-def test_device_that_shares_the_hosts_memory_offloads_to_disk():
-    setup = _setup.EngineSetup(0, None, None, serves_cpu=False, block_pool=False)
-    assert (
-        setup.host_limit_bytes(torch.device("mps"))
-        == 0
-        < setup.host_limit_bytes(torch.device("cuda"))
-    )
 
 
 @pytest.mark.sim

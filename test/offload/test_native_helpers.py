@@ -39,11 +39,10 @@ def test_a_million_calls_leak_no_reference_or_memory():
         from leak_check import FAILING_CALLS, assert_calls_leak_nothing
         from torch_storage_ext import _C, storage_use_count
 
-        x, y, bad = torch.ones(4), torch.ones(4), object()
+        x, bad = torch.ones(4), object()
         packed = _C.keep_hook(x)
         succeeding = [
             lambda: _C.unpack_hook(_C.keep_hook(x)),
-            lambda: _C.share_version(y, x),
             lambda: _C.punch_hole(-1, 0, 0),
             lambda: _C.close_file(os.dup(2)),
             lambda: _C.finalizer(int),
@@ -53,13 +52,12 @@ def test_a_million_calls_leak_no_reference_or_memory():
         failing = [
             lambda: _C.keep_hook(bad),
             lambda: _C.unpack_hook(bad),
-            lambda: _C.share_version(y, bad),
             lambda: _C.punch_hole(-1, 0, bad),
             lambda: _C.close_file(bad),
             lambda: _C.finalizer(bad),
             lambda: _C.trim_block_pool(bad),
         ]
-        watched = [x, y, bad, packed, int]
+        watched = [x, bad, packed, int]
         assert_calls_leak_nothing(succeeding, 1_000_000, watched)
         assert_calls_leak_nothing(failing, FAILING_CALLS, watched, failing=True)
         assert storage_use_count(x) == 1

@@ -23,9 +23,3 @@ def take_forward_hooks(module: nn.Module) -> None:
     module._forward_pre_hooks.pop(_HOOK_ID, None)
     module._forward_hooks.pop(_HOOK_ID, None)
     module._forward_hooks_always_called.pop(_HOOK_ID, None)
-
-
-def is_checkpoint_wrapper(module: nn.Module) -> bool:
-    """Whether this is what FSDP, accelerate and Lightning put around a layer to checkpoint it."""
-    # By name, because not every build of torch can import torch.distributed's algorithms.
-    return type(module).__name__ == "CheckpointWrapper"

@@ -36,8 +36,6 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
         self._close_block()
         if not trainer.barebones and (metrics := self._last_step_metrics()):
             pl_module.log_dict({name: float(value) for name, value in metrics.items()})
-        if trainer.is_global_zero:
-            self._advice.consider(self.budget, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close_block()  # A batch that cuts its epoch short has no on_train_batch_end.

@@ -121,8 +121,6 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             raise cannot_chunk(
                 kwargs["model"], "this trainer does not call its compute_loss method"
             )
-        if state.is_world_process_zero:
-            self._advice.consider(self.budget, kwargs["model"])
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -1,6 +1,9 @@
-"""Says what to try next when something other than saved activations sets a step's peak."""
+"""Says what set a step's peak or slowed it, and what to try next."""
 
+import math
+import re
 from collections import Counter
+from collections.abc import Callable
 
 from torch_storage_ext.offload._arguments import format_bytes
 from torch_storage_ext.offload._facts import (
@@ -8,9 +11,11 @@ from torch_storage_ext.offload._facts import (
     BETWEEN,
     FORWARD,
     KEPT,
+    OFFLOADED,
     DeviceStep,
     SavedStorage,
     is_compiled,
+    is_opaque,
     op_name,
 )
 from torch_storage_ext.offload.stats import Reason
@@ -18,25 +23,153 @@ from torch_storage_ext.offload.stats import Reason
 _MAX_NOTES = 2
 # A cause is named only if it explains this share of what the step added to the memory in use.
 _NOTABLE_SHARE = 0.15
-_LOSS_OPS = {"log_softmax", "logsumexp"}
+_LOSS_OP = re.compile(r"log_softmax|logsumexp|log_?prob|cross_?entropy", re.IGNORECASE)
 # The output head saves its input, and perhaps a cast of it, just before the loss saves the logits.
 _SAVES_IN_HEAD = 3
+# A promise of a larger batch allows for this much error in the least peak, and for fragmentation.
+_PROMISE_MARGIN = 1.25
+
+ONE_STEP_BUDGETS = (
+    "A new MemoryBudget is being made for each step, so every step is a first one, which knows "
+    "nothing and is cautious. Make the budget once, before the loop."
+)
 
 
 def advise(step: DeviceStep) -> list[str]:
-    """Returns the most useful notes, if there are any.
+    """Returns the most useful notes, if there are any. Each check returns a note or None."""
+    notes = _notes(step, _one_step_budgets, _only_copying, _stranded)
+    if step.misses_its_limit:
+        return notes + explain_miss(step)
+    return notes + (
+        _notes(step, *_CAUSES)
+        or _notes(step, _everything_stayed)
+        or _notes(step, _outside_the_forward_pass)
+    )
 
-    Each check returns a note or None. The general checks run only if no specific cause is found.
+
+def explain_miss(step: DeviceStep) -> list[str]:
+    """Returns at least one note, each with a cause and a remedy."""
+    return (
+        _notes(step, _state_fills_the_limit)
+        or _notes(step, _could_not_leave, *_CAUSES)
+        or _notes(step, _outside_the_forward_pass)
+        or [_needed_at_once(step)]
+    )
+
+
+def larger_batch(step: DeviceStep) -> float | None:
+    """How many times this step's batch would fit the limit, or None if that cannot be said.
+
+    All that the step adds is taken to grow with the batch. Gradients do not, so this errs low.
     """
-    causes = (_failed_writes, _wholly_compiled, _logits, _held_elsewhere, _small_storages)
-    for checks in (causes, (_everything_stayed,), (_outside_the_forward_pass,)):
-        if notes := [note for check in checks if (note := check(step))]:
-            return notes[:_MAX_NOTES]
-    return []
+    terms = step.terms
+    if not terms or not terms.limit_bytes or step.least_peak_bytes is None or step.misses_its_limit:
+        return None
+    # The least peak is reached by offloading.
+    needed_bytes = step.least_peak_bytes if terms.may_offload else step.peak.peak_bytes
+    if needed_bytes <= step.state_bytes:
+        return None
+    factor = (terms.limit_bytes - step.state_bytes) / (needed_bytes - step.state_bytes)
+    return max(math.floor(10 * factor / _PROMISE_MARGIN) / 10, 1)
+
+
+def _notes(step: DeviceStep, *checks: Callable[[DeviceStep], str | None]) -> list[str]:
+    return [note for check in checks if (note := check(step))][:_MAX_NOTES]
 
 
 def _is_notable(step: DeviceStep, nbytes: float) -> bool:
     return nbytes > _NOTABLE_SHARE * step.rise_bytes > 0
+
+
+def _one_step_budgets(step: DeviceStep) -> str | None:
+    return ONE_STEP_BUDGETS if step.number == 1 and step.replaced_budgets else None
+
+
+def _only_copying(step: DeviceStep) -> str | None:
+    offloaded = [saved for saved in step.storages if saved.fate == OFFLOADED]
+    nbytes = sum(saved.nbytes for saved in offloaded)
+    opaque = sum(
+        each.nbytes for each in offloaded if is_opaque(each.maker) or is_opaque(each.reader)
+    )
+    if (
+        not step.terms
+        or not step.terms.may_recompute
+        or step.uses_checkpointing
+        or opaque <= nbytes / 3
+    ):
+        return None
+    # Checkpointing would run about that share of the forward pass again.
+    again_seconds = step.forward_seconds * nbytes / sum(step.bytes_by_fate)
+    if (step.copy_seconds() or 0) + step.disk_seconds <= again_seconds:
+        return None
+    return (
+        "The step waited for copies: custom Functions or compiled layers saved "
+        f"{format_bytes(opaque)} that the budget cannot recompute by itself. Turn checkpointing "
+        "on, and it will run a layer again where that is faster."
+    )
+
+
+def _stranded(step: DeviceStep) -> str | None:
+    terms, nbytes = step.terms, step.stranded_bytes
+    if not terms or step.bytes_by_fate[KEPT] == sum(step.bytes_by_fate):
+        return None
+    # It matters only if it took room that the limit would have let the step use.
+    if terms.limit_bytes + nbytes <= terms.capacity_bytes or nbytes < 0.05 * terms.capacity_bytes:
+        return None
+    return (
+        f"The allocator stranded up to {format_bytes(nbytes)} in partly used segments, so more had "
+        "to leave. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
+    )
+
+
+def _state_fills_the_limit(step: DeviceStep) -> str | None:
+    if step.state_bytes < (step.limit_bytes or 0):
+        return None
+    return (
+        "The limit leaves no room for the step, and a budget moves only activations. Raise it to "
+        f"at least {format_bytes(step.peak.peak_bytes)}, or make the weights and the optimizer's "
+        "state smaller."
+    )
+
+
+def _could_not_leave(step: DeviceStep) -> str | None:
+    nbytes = sum(
+        saved.nbytes
+        for saved in step.storages
+        if saved.fate == KEPT and saved.reason == Reason.CANNOT_LEAVE
+    )
+    if not step.terms or not _is_notable(step, min(nbytes, step.peak.saved_bytes)):
+        return None
+    if not step.terms.may_recompute:
+        cause, remedy = "recompute=False", "Allow one of the two."
+    elif step.uses_checkpointing:
+        cause, remedy = "they lie between the checkpointed regions", "Pass offload=True."
+    else:
+        cause = "the budget cannot run the code that made them again"
+        remedy = (
+            "Turn checkpointing on, which lets it run whole layers again, or pass offload=True."
+        )
+    return (
+        f"{format_bytes(nbytes)} of activations could not leave, because offload=False and "
+        f"{cause}. {remedy}"
+    )
+
+
+def _needed_at_once(step: DeviceStep) -> str:
+    least_bytes = step.least_peak_bytes or step.peak.peak_bytes
+    where = f" at {op_name(step.peak_op)}" if step.peak_op else ""
+    if least_bytes <= (step.limit_bytes or 0):
+        if step.terms and not step.terms.may_offload:
+            return "Recomputing alone did not free enough. Pass offload=True, or raise the limit."
+        return (
+            f"Memory rose{where} by more than the budget had foreseen, and it can act only between "
+            "ops. Keep using this budget, as it leaves room for that in later steps."
+        )
+    return (
+        f"The tensors that are in use at once{where} do not fit, and no budget can move those. Use "
+        "a smaller batch with gradient accumulation, or raise the limit to "
+        f"{format_bytes(step.peak.peak_bytes)}."
+    )
 
 
 def _failed_writes(step: DeviceStep) -> str | None:
@@ -62,31 +195,37 @@ def _wholly_compiled(step: DeviceStep) -> str | None:
     )
 
 
-def _saved_logits(step: DeviceStep) -> list[SavedStorage]:
-    """The storages that hold logits. A loss may save them whole, or one sequence at a time."""
+def _saved_by_the_loss(step: DeviceStep) -> list[SavedStorage]:
+    """A loss may save the logits whole, one sequence at a time, or only what it makes them from."""
     found = [
         saved
         for saved in step.storages
-        if _LOSS_OPS & {op_name(saved.maker), op_name(saved.reader)}
+        if _LOSS_OP.search(op_name(saved.maker)) or _LOSS_OP.search(op_name(saved.reader))
     ]
     largest = max((saved.nbytes for saved in found), default=0)
     return [saved for saved in found if saved.nbytes > largest / 4]
 
 
 def _logits(step: DeviceStep) -> str | None:
-    logits = _saved_logits(step)
-    nbytes = sum(saved.nbytes for saved in logits)
-    if not _is_notable(step, nbytes) or step.peak.number < logits[0].number - _SAVES_IN_HEAD:
+    saves = _saved_by_the_loss(step)
+    if not saves or step.peak.number < saves[0].number - _SAVES_IN_HEAD:
+        return None
+    nbytes, temporary_bytes = sum(saved.nbytes for saved in saves), step.split(step.peak)[2]
+    if _is_notable(step, nbytes) and not is_opaque(saves[0].reader):
+        cause = f"they take {format_bytes(nbytes)}, and the loss needs several such tensors at once"
+    elif _LOSS_OP.search(op_name(step.peak_op)) and _is_notable(step, temporary_bytes):
+        cause = f"the loss works on {format_bytes(temporary_bytes)} at once"
+    else:
         return None
     return (
-        f"The logits set the peak: they take {format_bytes(nbytes)}, and the loss needs several "
-        "tensors of that size at once. Compute the loss in chunks, as docs/report.md shows."
+        f"The logits set the peak: {cause}. Pass chunk_loss=True to MemoryBudgetCallback, or in a "
+        "loop of your own use chunked_loss(model)."
     )
 
 
 def _held_elsewhere(step: DeviceStep) -> str | None:
     """Finds memory that grows with each layer, and that something besides autograd holds."""
-    logits = _saved_logits(step)
+    logits = _saved_by_the_loss(step)
     head = logits[0].number - _SAVES_IN_HEAD if logits else step.count
     held = [at.held_bytes for at in step.timeline if at.phase == FORWARD and at.number <= head]
     # Temporaries come and go, so compare the least that was held in each third of the pass.
@@ -109,8 +248,8 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
     if step.uses_checkpointing:
         return (
             f"Checkpointed regions hold {size} where saved-tensor hooks cannot reach it, as "
-            "selective checkpointing does with its cache. Turn selective checkpointing off, and "
-            "let a MemoryBudget choose what to recompute."
+            "selective checkpointing does with its cache. Use plain checkpointing, and "
+            "let a MemoryBudget choose what to keep."
         )
     casts = sum(
         saved.nbytes
@@ -146,7 +285,7 @@ def _everything_stayed(step: DeviceStep) -> str | None:
         return None
     [(reason, _)] = reasons.most_common(1)
     remedies = {
-        Reason.FITS: "None had to leave, or none could. If there is room, use a larger batch.",
+        Reason.FITS: "None had to leave, so there is room for a larger batch.",
         Reason.NEWEST: "`keep_bytes` covers them all. Lower that to save memory.",
     }
     remedy = remedies.get(reason, f'The main reason was "{reason}".')
@@ -171,3 +310,6 @@ def _outside_the_forward_pass(step: DeviceStep) -> str | None:
             "activations cannot lower it. Train fewer parameters, or shard them."
         )
     return None
+
+
+_CAUSES = _failed_writes, _wholly_compiled, _logits, _held_elsewhere, _small_storages

@@ -10,28 +10,38 @@ from torch_storage_ext.offload._disk import spill_directory
 
 _UNITS = {
     "B": 1,
-    **{f"{prefix}B": 1000**power for power, prefix in enumerate("KMGT", 1)},
-    **{f"{prefix}IB": 1024**power for power, prefix in enumerate("KMGT", 1)},
+    **{
+        f"{prefix}{binary}{suffix}": (1024 if binary else 1000) ** power
+        for power, prefix in enumerate("KMGT", 1)
+        for binary in ("", "I")
+        for suffix in ("", "B")
+    },
 }
 _LIMIT_FORMS = (
-    'a whole number of bytes, text such as "20GiB" or "1.5 GB" (in B, kB, MB, GB, TB, KiB, MiB, '
-    "GiB or TiB), 0 for the least memory, or None for what the device can give"
+    'a whole number of bytes, text such as "20GiB", "1.5 GB", "512M" or "20Gi" (k, M, G and T are '
+    'powers of 1,000, and with an i of 1,024), a share of the device up to "100%", 0 for the least '
+    "memory, or None for what the device can give"
 )
 UNBOUNDED_BYTES = 2**62  # More than any machine has, yet C++ can add to it with no overflow.
 
 
-def parse_limit(limit: object) -> int | None:
+def parse_limit(limit: object) -> int | Fraction | None:
+    """Returns bytes, or a `Fraction` for a share of what the device can give."""
     if limit is None:
         return None
     problem = f"limit must be {_LIMIT_FORMS}, not {limit!r}"
     if isinstance(limit, str):
-        found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([A-Z]*)\s*", limit.upper())
-        if found is None or (found[2] or "B") not in _UNITS:
+        found = re.fullmatch(
+            r"(\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})\s*([A-Z]*|%)", limit.strip().upper()
+        )
+        if found is None:
             raise ValueError(problem)
-        nbytes = Fraction(found[1]) * _UNITS[found[2] or "B"]
-        if nbytes.denominator != 1 and not found[2]:
-            raise ValueError(problem)
-        return min(int(nbytes), UNBOUNDED_BYTES)
+        number, unit = Fraction(found[1]), found[2]
+        if unit == "%" and number <= 100:
+            return number / 100
+        if unit in _UNITS or (not unit and number.denominator == 1):
+            return min(int(number * _UNITS[unit or "B"]), UNBOUNDED_BYTES)
+        raise ValueError(problem)
     try:
         return whole("limit", limit, 0)
     except (TypeError, ValueError) as error:

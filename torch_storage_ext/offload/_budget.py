@@ -16,6 +16,7 @@ from torch_storage_ext.offload._arguments import (
 from torch_storage_ext.offload._hooks import EngineHooks
 from torch_storage_ext.offload._limits import Limit
 from torch_storage_ext.offload._setup import EngineSetup
+from torch_storage_ext.offload.stats import OffloadStats
 
 
 class MemoryBudget(EngineHooks):
@@ -27,17 +28,18 @@ class MemoryBudget(EngineHooks):
     ...     loss = x.sin().cos().sum()
     >>> loss.backward()
 
-    The model needs no change, and gradients are bit-identical to those of plain autograd. Make one
-    budget and use it for every step: the first runs in as little memory as it can, and shows the
-    later ones how much there is to spare.
+    The model needs no change, and gradients are bit-identical to those of the same program with no
+    budget. Leave checkpointing on: inside the block, a checkpointed region runs again only if the
+    limit demands it. Make one budget and use it for every step, because it learns from each.
 
     Args:
         limit: Bounds the total through forward and backward, weights included. That is what each
             accelerator's allocator has handed out, or for a model on the CPU the process's resident
-            memory. Give bytes, or text such as "20GiB" or "1.5 GB". None is nine tenths of what the
-            device can give, and 0 asks for the least memory. A limit that cannot be met draws one
-            warning, and the step then runs in the least memory.
-        recompute: Whether activations may be dropped, and their ops run again in backward.
+            memory. Give bytes, text such as "20GiB", "1.5 GB" or "512M", or a share of what the
+            device can give, such as "80%". None is nine tenths of that, and 0 asks for the least
+            memory. A step that misses the limit goes on, and draws a warning.
+        recompute: Whether the budget may choose what is computed again in backward. With False, no
+            op is replayed, and checkpointed regions are left to torch.
         offload: Whether activations may go to host memory, or from the CPU to disk.
         min_bytes: Smaller storages stay where they are.
         host_bytes: Past this much host memory, an accelerator's oldest activations go on to disk.
@@ -74,9 +76,13 @@ class MemoryBudget(EngineHooks):
 
         update_regions(self._engine)
 
+    def _replaced_budgets(self) -> int:
+        return self._limit.replaced
+
     def _make_setup(self, **arguments: Any) -> EngineSetup:
         offload = arguments["offload"]
         on_cpu = not torch.accelerator.is_available()
+        self._limit = Limit(arguments["limit"], OffloadStats())
         return EngineSetup(
             min_bytes=arguments["min_bytes"],
             host_bytes=arguments["host_bytes"],
@@ -85,5 +91,7 @@ class MemoryBudget(EngineHooks):
             block_pool=True,
             offload=offload,
             recompute=arguments["recompute"],
-            make_limit=Limit(arguments["limit"]).on,
+            make_limit=self._limit.on,
+            caller=self._limit.caller,
+            stats=self._limit.stats,
         )

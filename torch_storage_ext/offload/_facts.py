@@ -1,6 +1,6 @@
 """What the engine recorded about one device's step, for the report and its advice.
 
-The three classes mirror the structs in csrc/offload/report/facts.h, which explains every field.
+The classes mirror the structs in csrc/offload/report/facts.h, which explains every field.
 """
 
 import functools
@@ -53,6 +53,15 @@ class Interval(NamedTuple):
     held_bytes: int
 
 
+class Terms(NamedTuple):
+    """What a budget's step had to work with."""
+
+    limit_bytes: int
+    capacity_bytes: int
+    may_offload: bool
+    may_recompute: bool
+
+
 @dataclass
 class DeviceStep:
     """One step on one device. `count` is how many storages it saved."""
@@ -77,14 +86,19 @@ class DeviceStep:
     # Calling this waits for the device, so it is put off until the report is printed.
     copy_seconds: Callable[[], float | None]
     # A report that was pickled without these has the defaults.
-    limit_bytes: int | None = None
+    terms: Terms | None = None
     least_peak_bytes: int | None = None
     stranded_bytes: int = 0
+    number: int = 0
+    certain_peak_bytes: int = 0
+    forward_seconds: float = 0
+    replaced_budgets: int = 0
 
     @classmethod
     def from_engine(cls, facts: dict[str, Any]) -> "DeviceStep":
         step = cls(**facts)
         step.peak = Interval._make(step.peak)
+        step.terms = step.terms and Terms._make(step.terms)
         step.timeline = list(map(Interval._make, step.timeline))
         step.storages = sorted(map(SavedStorage._make, step.storages))
         weights = {saved for saved in step.storages if _is_weight_of_compiled_code(saved)}
@@ -102,6 +116,14 @@ class DeviceStep:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, copy_seconds=lambda: state["copy_seconds"])
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return self.terms.limit_bytes if self.terms else None
+
+    @property
+    def misses_its_limit(self) -> bool:
+        return 0 < (self.limit_bytes or 0) < self.certain_peak_bytes
 
     @property
     def rise_bytes(self) -> int:
@@ -134,3 +156,8 @@ def op_name(name: str) -> str:
     if built_in := re.fullmatch(r"(\w+)Backward\d+", name):
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", built_in[1]).lower()
     return name.removesuffix("Backward").strip("_")
+
+
+def is_opaque(node: str) -> bool:
+    """Whether the node is a custom Function's or a compiled graph's, and not an op's."""
+    return bool(node) and not re.search(r"Backward\d+$|^torch::autograd::(?!CppNode)", node)

@@ -8,12 +8,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch.dynamo import outside_dynamo
+from torch_storage_ext.offload._arguments import flag
 from torch_storage_ext.offload._disk.spill_file import sweep_files
 from torch_storage_ext.offload._facts import DeviceStep
 from torch_storage_ext.offload._report import StepReport
 from torch_storage_ext.offload._setup import EngineSetup
 
-_RUNNING_STATE = ("stats", "_engine", "pack_hook", "unpack_hook")
+_RUNNING_STATE = ("stats", "_engine", "_limit", "pack_hook", "unpack_hook")
 
 
 class NativeBlock(saved_tensors_hooks):
@@ -49,6 +50,10 @@ class EngineHooks(NativeBlock):
         """Checks the constructor's arguments."""
         raise NotImplementedError
 
+    def _replaced_budgets(self) -> int:
+        """How many managers before this one ran a single step at the same line."""
+        return 0
+
     def _start(self) -> None:
         setup = self._make_setup(**self._arguments)
         self.stats = setup.stats
@@ -76,13 +81,19 @@ class EngineHooks(NativeBlock):
         sweep_files()
 
     @outside_dynamo
-    def report(self) -> StepReport:
+    def report(self, *, fullest: bool = False) -> StepReport:
         """Explains the last finished step: its peak, what left memory, and what to try next.
+
+        Args:
+            fullest: Whether to explain the step with the highest peak so far instead.
 
         Raises:
             RuntimeError: If no step has finished yet.
         """
-        steps = [DeviceStep.from_engine(facts) for facts in self._engine.steps(False)]
+        steps = [
+            DeviceStep.from_engine({**facts, "replaced_budgets": self._replaced_budgets()})
+            for facts in self._engine.steps(flag("fullest", fullest))
+        ]
         if not steps:
             raise RuntimeError(
                 f"no step has finished yet, so this {type(self).__name__} has nothing to report. "

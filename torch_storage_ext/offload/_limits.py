@@ -1,24 +1,61 @@
 """What a budget's limit comes to on each device, and the warnings about it."""
 
-import warnings
-from typing import Any
+from fractions import Fraction
+from typing import Any, ClassVar
 
 import torch
 
 from torch_storage_ext._torch.dynamo import outside_dynamo
+from torch_storage_ext.offload._advice import ONE_STEP_BUDGETS, explain_miss
 from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
+from torch_storage_ext.offload._caller import Caller
 from torch_storage_ext.offload._facts import PHASE_NAMES, DeviceStep
-from torch_storage_ext.offload._machine import obtainable_bytes
+from torch_storage_ext.offload._machine import HostCapacity, accelerator_capacity
+from torch_storage_ext.offload.stats import OffloadStats
+
+# A miss is worth another warning if it is this many times the last one that got a warning.
+_MUCH_WORSE = 1.5
+# A smaller growth, as a share of the peak, is the drift of a process's memory.
+_DRIFT_SHARE = 0.05
 
 
 class Limit:
-    def __init__(self, stated: int | None) -> None:
+    """One budget's limit, on all its devices."""
+
+    _latest: ClassVar["Limit | None"] = None
+
+    def __init__(self, stated: int | Fraction | None, stats: OffloadStats) -> None:
         self.stated = stated
-        self.has_warned = False
+        self.caller = Caller()
+        self.stats = stats
+        self.steps = 0
+        self.has_warned_of_capacity = False
+        self.warned_excess_bytes = 0
+        # How many budgets in a row have run one step at the same line, and then been replaced.
+        self.replaced = 0
+        self._has_warned_of_replacing = False
 
     @outside_dynamo
     def on(self, device: torch.device) -> "DeviceLimit":
+        if self.steps == 0 and Limit._latest is not self:
+            self._follow(Limit._latest)
+            Limit._latest = self
         return DeviceLimit(self, device)
+
+    def _follow(self, last: "Limit | None") -> None:
+        if last is None or (last.steps, last.stated, last.caller.line) != (
+            1,
+            self.stated,
+            self.caller.line,
+        ):
+            return
+        self.replaced = last.replaced + 1
+        self._has_warned_of_replacing = last._has_warned_of_replacing
+        # A first step costs more than a later one only if it evicts, and need not.
+        has_cost = last.stats.bytes_offloaded + last.stats.bytes_recomputed > 0 and self.stated != 0
+        if self.replaced >= 2 and has_cost and not self._has_warned_of_replacing:
+            self._has_warned_of_replacing = True
+            self.caller.warn(ONE_STEP_BUDGETS)
 
 
 class DeviceLimit:
@@ -27,29 +64,50 @@ class DeviceLimit:
     def __init__(self, limit: Limit, device: torch.device) -> None:
         self._limit = limit
         self._device = device
+        self._host = HostCapacity()
+        self._steps = 0
 
     @outside_dynamo
     def begin_step(self, used_bytes: int) -> tuple[int | None, int]:
-        """The stated limit, and the most that the process could have on the device."""
-        stated = self._limit.stated
-        return stated, obtainable_bytes(
-            self._device, used_bytes
-        ) if stated is None else UNBOUNDED_BYTES
+        """The stated limit in bytes, and the most that the process could have on the device."""
+        limit, device = self._limit, self._device
+        self._steps += 1
+        limit.steps = max(limit.steps, self._steps)
+        is_cpu = device.type == "cpu"
+        capacity = self._host.read(used_bytes) if is_cpu else accelerator_capacity(device)
+        if capacity is None:
+            if not isinstance(limit.stated, int):
+                raise RuntimeError(
+                    f"torch {torch.__version__} cannot say how much memory {device} has. "
+                    "Pass MemoryBudget a limit in bytes."
+                )
+            return limit.stated, UNBOUNDED_BYTES
+        if isinstance(limit.stated, Fraction):
+            return int(limit.stated * capacity), capacity
+        if limit.stated and limit.stated > capacity and not limit.has_warned_of_capacity:
+            limit.has_warned_of_capacity = True
+            limit.caller.warn(
+                f"MemoryBudget's limit is {format_bytes(limit.stated)}, but this process can have "
+                f"only {format_bytes(capacity)} on {device}, so the budget keeps within that."
+            )
+        return limit.stated, capacity
 
     @outside_dynamo
-    def note_miss(self, facts: dict[str, Any]) -> None:
-        if self._limit.has_warned:
-            return
-        self._limit.has_warned = True
+    def is_worth_a_warning(self, peak_bytes: int, limit_bytes: int) -> bool:
+        warned, excess = self._limit.warned_excess_bytes, peak_bytes - limit_bytes
+        if warned and excess < max(_MUCH_WORSE * warned, warned + _DRIFT_SHARE * peak_bytes):
+            return False
+        self._limit.warned_excess_bytes = excess
+        return True
+
+    @outside_dynamo
+    def warn_of_miss(self, facts: dict[str, Any]) -> None:
         step = DeviceStep.from_engine(facts)
         peak = step.peak.peak_bytes
-        warnings.warn(
+        self._limit.caller.warn(
             f"MemoryBudget could not keep {self._device} within its limit of "
-            f"{format_bytes(step.limit_bytes or 0)}. The peak "
-            f"was {format_bytes(peak)}, in {PHASE_NAMES[step.peak.phase]}. Weights and state from "
-            f"before the step take {format_bytes(step.state_bytes)} of it. Gradients, temporaries "
-            "and activations that cannot leave take the other "
-            f"{format_bytes(peak - step.state_bytes)}. budget.report() has the details.",
-            RuntimeWarning,
-            stacklevel=1,
+            f"{format_bytes(step.limit_bytes or 0)}. The peak was {format_bytes(peak)}, in "
+            f"{PHASE_NAMES[step.peak.phase]}. Weights and state from before the step take "
+            f"{format_bytes(step.state_bytes)} of it. {explain_miss(step)[0]} "
+            "budget.report(fullest=True) has the details."
         )

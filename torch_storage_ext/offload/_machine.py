@@ -1,11 +1,16 @@
 """How much memory the machine, its cgroup and its accelerators have, and how much is in use."""
 
 import contextlib
+import itertools
+import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+from torch_storage_ext.offload._ranks import local_ranks
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _PROC = Path("/proc")
@@ -20,21 +25,36 @@ def available_host_bytes() -> int:
     return max(min([available, *_cgroup_headrooms()]), 0)
 
 
-def obtainable_bytes(device: torch.device, used_bytes: int) -> int:
-    """The most that this process could have on a device where it is using `used_bytes`."""
-    if device.type == "cpu":
-        return used_bytes + available_host_bytes()
+class HostCapacity:
+    """The most RAM that this process may have: what it has, and its share of what is free."""
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+        self._stale_at = -math.inf
+
+    def read(self, used_bytes: int) -> int:
+        # Reading the system's files takes longer than a small model's whole step.
+        if (now := time.monotonic()) >= self._stale_at:
+            self._nbytes = used_bytes + available_host_bytes() // local_ranks()
+            self._stale_at = now + 1
+        return self._nbytes
+
+
+def accelerator_capacity(device: torch.device) -> int | None:
+    """The most that this process's allocator could reserve, or None if torch cannot say."""
     module = torch.get_device_module(device)
     if device.type == "mps":
         return int(module.recommended_max_memory())
     if hasattr(module, "mem_get_info"):
-        return int(module.mem_get_info(device)[0] + module.memory_reserved(device))
-    if not hasattr(torch.accelerator, "get_memory_info"):
-        raise RuntimeError(
-            f"torch {torch.__version__} cannot say how much memory {device} has. "
-            "Pass MemoryBudget a limit."
-        )
-    return torch.accelerator.get_memory_info(device)[0] + torch.accelerator.memory_reserved(device)
+        (free, total), reserved = module.mem_get_info(device), module.memory_reserved(device)
+    elif hasattr(torch.accelerator, "get_memory_info"):
+        free, total = torch.accelerator.get_memory_info(device)
+        reserved = torch.accelerator.memory_reserved(device)
+    else:
+        return None
+    if hasattr(module, "get_per_process_memory_fraction"):
+        total *= module.get_per_process_memory_fraction(device)
+    return int(min(free + reserved, total))
 
 
 def allocator_counts(device: torch.device) -> tuple[int, ...]:
@@ -56,22 +76,27 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
 
 
 def _cgroup_headrooms() -> Iterator[int]:
-    """One for each cgroup with a limit, from the process's own up to the root."""
+    """One for each limit of each cgroup, from the process's own up to the root."""
     for line in (_PROC / "self/cgroup").read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers == "":
-            root, files = _CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
+            # Past `memory.high` the kernel does not kill the process, but slows it to a crawl.
+            root, limits, usage, prefix = _CGROUP_ROOT, ["max", "high"], "current", ""
         elif "memory" in controllers.split(","):
             root = _CGROUP_ROOT / "memory"
-            files = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+            limits, usage, prefix = ["limit_in_bytes"], "usage_in_bytes", "total_"
         else:
             continue
         own = Path(name.lstrip("/"))
-        for group in (own, *own.parents):
+        for group, limit in itertools.product((own, *own.parents), limits):
             # A group may be hidden from a container, and its limit may be the word "max".
             with contextlib.suppress(OSError, ValueError):
-                limit, used = (int((root / group / file).read_text()) for file in files[:2])
-                yield limit - used + _numbers(root / group / "memory.stat")[files[2]]
+                most, used = (
+                    int((root / group / f"memory.{file}").read_text()) for file in (limit, usage)
+                )
+                stats = _numbers(root / group / "memory.stat")
+                page_cache = (stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield most - used + sum(page_cache)
 
 
 def _numbers(path: Path) -> dict[str, int]:

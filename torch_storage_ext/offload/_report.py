@@ -5,7 +5,7 @@ import os
 import textwrap
 from collections import Counter
 
-from torch_storage_ext.offload._advice import advise
+from torch_storage_ext.offload._advice import advise, larger_batch
 from torch_storage_ext.offload._arguments import format_bytes
 from torch_storage_ext.offload._facts import (
     KEPT,
@@ -36,25 +36,33 @@ class StepReport:
     262144
 
     A report holds no tensor, and later steps do not change it. With several devices, the text and
-    the plot describe each one. The two peaks are then those of the fullest accelerator, and the
-    other attributes are sums over the devices.
+    the plot describe each one. The limit and the peaks are then those of the fullest accelerator,
+    and the other attributes are sums over the devices.
 
     Attributes:
         peak_bytes: The most memory in use, weights included: what an accelerator's allocator had
             handed out, or for a model on the CPU the process's resident memory. On an accelerator
             it is exact if the step raised torch's own peak counter, and otherwise may be too high.
+        limit_bytes: The limit that was in force, or None for an offloader.
         plain_peak_bytes: What the peak would have been if every saved storage had stayed.
+        least_peak_bytes: An estimate of the lowest peak that the step could have had.
         kept_bytes: What was saved for backward and stayed in memory. This and the next two count
             each storage once, at its whole size, and leave out parameters.
         offloaded_bytes: What was saved for backward and sent to the host or the disk.
         recomputed_bytes: What was saved for backward and dropped, to be computed again.
     """
 
+    # A report that was pickled without these has the defaults.
+    limit_bytes: int | None = None
+    least_peak_bytes: int | None = None
+
     def __init__(self, steps: list[DeviceStep]) -> None:
         self._steps = steps
         accelerators = [step for step in steps if step.device.type != "cpu"]
         fullest = max(accelerators or steps, key=lambda step: step.peak.peak_bytes)
         self.peak_bytes = fullest.peak.peak_bytes
+        self.limit_bytes = fullest.limit_bytes
+        self.least_peak_bytes = fullest.least_peak_bytes
         self.plain_peak_bytes = fullest.plain_peak_bytes
         self.kept_bytes, self.offloaded_bytes, self.recomputed_bytes = (
             sum(step.bytes_by_fate[fate] for step in steps)
@@ -85,7 +93,9 @@ def _describe(step: DeviceStep) -> list[str]:
         _row("  weights and state", format_bytes(state), "with Python and torch" * is_cpu),
         _row("  saved activations", format_bytes(saved)),
         _row("  gradients, temporaries", format_bytes(rest)),
+        *_limit(step),
         _row("Peak if all were kept", format_bytes(step.plain_peak_bytes)),
+        *_least_peak(step),
         _row("Saved for backward", format_bytes(kept + offloaded + recomputed)),
         _row("  kept", format_bytes(kept)),
         _row("  offloaded", format_bytes(offloaded)),
@@ -94,6 +104,29 @@ def _describe(step: DeviceStep) -> list[str]:
         *_largest_kept(step),
     ]
     return lines + [textwrap.fill(note, _WIDTH) for note in advise(step)]
+
+
+def _limit(step: DeviceStep) -> list[str]:
+    if not step.limit_bytes:
+        return [] if step.terms is None else [_row("Limit", "0", "the least memory")]
+    spare_bytes = step.limit_bytes - step.peak.peak_bytes
+    label = "  missed by" if step.misses_its_limit else "  headroom"
+    nbytes = -spare_bytes if step.misses_its_limit else max(spare_bytes, 0)
+    return [_row("Limit", format_bytes(step.limit_bytes)), _row(label, format_bytes(nbytes))]
+
+
+def _least_peak(step: DeviceStep) -> list[str]:
+    if step.least_peak_bytes is None:
+        return []
+    lines = [_row("Least peak", format_bytes(step.least_peak_bytes), "estimated")]
+    if (factor := larger_batch(step)) is not None:
+        remark = (
+            "this one, unless the optimizer has yet to make its state"
+            if step.number == 1
+            else "this one"
+        )
+        lines.append(_row("Largest batch that fits", f"about {factor:,.1f}x", remark))
+    return lines
 
 
 def _time_lost(step: DeviceStep) -> list[str]:

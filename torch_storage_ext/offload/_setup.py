@@ -1,8 +1,6 @@
 """What the native engine is made from, and all that it asks of Python."""
 
 import functools
-import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +12,11 @@ from torch_storage_ext._torch import traceable
 from torch_storage_ext._torch.autograd import data_bytes
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
+from torch_storage_ext.offload._caller import Caller
 from torch_storage_ext.offload._disk import Disk, spill_directory, start_new_files
 from torch_storage_ext.offload._disk.spill_file import sweep_files
 from torch_storage_ext.offload._machine import allocator_counts, available_host_bytes
+from torch_storage_ext.offload._ranks import local_ranks
 from torch_storage_ext.offload.stats import OffloadStats
 
 _DISK_WINDOW_BYTES = 32 << 20
@@ -47,6 +47,7 @@ class EngineSetup:
     offload: bool = True
     recompute: bool = False
     make_limit: Callable[[torch.device], object] | None = None
+    caller: Caller = field(default_factory=Caller)
     stats: OffloadStats = field(default_factory=OffloadStats)
 
     def __post_init__(self) -> None:
@@ -61,10 +62,15 @@ class EngineSetup:
         )
         self.is_cpu_only = not torch.accelerator.is_available()
         self._overflow_disk: Disk | None = None
-        self._overflow_warning: str | None = None
+        self._free_host_bytes = 0
+        # MPS has no memory of its own, and its pinned tensors are on the device.
+        self._shares_the_hosts_memory = _accelerator_type() == "mps"
+        if self._shares_the_hosts_memory:
+            self.pin_memory = self.use_streams = False
 
     @outside_dynamo
     def begin_block(self) -> None:
+        self.caller.note()
         start_new_files()
         sweep_files()
 
@@ -72,8 +78,7 @@ class EngineSetup:
     def serves(self, device: torch.device) -> bool:
         if device.type == "cpu":
             return self.serves_cpu
-        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-        return bool(accelerator and device.type == accelerator.type)
+        return device.type == _accelerator_type()
 
     @outside_dynamo
     def allocator_reader(self, device: torch.device) -> Callable[[], tuple[int, ...]]:
@@ -84,19 +89,15 @@ class EngineSetup:
         return Disk(self.directory or spill_directory(None), self.stats, holds_originals=True)
 
     @outside_dynamo
-    def host_limit_bytes(self, device: torch.device) -> int:
+    def host_limit_bytes(self) -> int:
         if self.host_bytes is not None:
             return self.host_bytes
-        if device.type == "mps":  # It shares the host's memory, so only the disk frees any.
+        if self._shares_the_hosts_memory:  # Only the disk frees any.
             return 0
         # Pinned memory cannot be swapped or reclaimed, and each rank on the machine pins its own.
-        limit = available_host_bytes() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._overflow_warning = (
-            f"offloaded activations have reached {format_bytes(limit)}, which is this process's "
-            "share of half of the host's free memory. The rest go on to the disk, which is much "
-            "slower. Pass host_bytes= to set that limit yourself."
-        )
-        return limit
+        # What is free is read once, because our own pinning lowers it.
+        self._free_host_bytes = self._free_host_bytes or available_host_bytes()
+        return self._free_host_bytes // 2 // local_ranks()
 
     @outside_dynamo
     def overflow_disk(self) -> Disk:
@@ -104,10 +105,20 @@ class EngineSetup:
         if self._overflow_disk is None:
             directory = self.directory or spill_directory(None)
             self._overflow_disk = Disk(directory, self.stats, holds_originals=False)
-            if self._overflow_warning is not None:
-                warnings.warn(self._overflow_warning, RuntimeWarning, stacklevel=1)
+            if self.host_bytes is None and not self._shares_the_hosts_memory:
+                self.caller.warn(
+                    f"offloaded activations have reached {format_bytes(self.host_limit_bytes())}, "
+                    "which is this process's share of half of the host's free memory. The rest go "
+                    "on to the disk, which is much slower. Pass host_bytes= to set that limit "
+                    "yourself."
+                )
         return self._overflow_disk
 
     @outside_dynamo
     def data_bytes(self, tensor: Tensor) -> int:
         return sum(map(data_bytes, traceable.leaves(tensor)))
+
+
+def _accelerator_type() -> str | None:
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    return accelerator.type if accelerator else None

@@ -16,6 +16,7 @@ class Reason:
     UNSUPPORTED = "unsupported"
     NOT_OWNED = "not owned"
     NO_TIER = "disk not enabled"
+    CANNOT_LEAVE = "not recomputable"
     WRITE_FAILED = "write failed"
 
 

@@ -27,7 +27,7 @@ std::shared_ptr<Region> kept_region_of(const Record& record) {
 BudgetLane::BudgetLane(Parts parts, py::object keeper, bool recomputes, size_t min_bytes)
     : Lane(std::move(parts)),
       keeper_(std::move(keeper)),
-      replays_ops_(recomputes && compat::kHasWriteBarrier),
+      recomputes_(recomputes),
       small_bytes_(std::min(min_bytes, plan::kNeverCopiedBytes)),
       planner_(
           {tier != nullptr,
@@ -44,7 +44,7 @@ void BudgetLane::begin_block() {
   Lane::begin_block();
 }
 
-std::optional<size_t> BudgetLane::on_step_begun() {
+std::optional<Terms> BudgetLane::on_step_begun() {
   outbox_.finish_done();
   costs_.begin_step();
   const size_t used_bytes = gauge_.used_bytes();
@@ -59,7 +59,7 @@ std::optional<size_t> BudgetLane::on_step_begun() {
   if (ledger->saves().empty()) {
     streams_.clear();
   }
-  return planner_.limit_bytes();
+  return Terms{planner_.limit_bytes(), capacity, tier != nullptr, recomputes_};
 }
 
 void BudgetLane::on_step_ended(const plan::Peak& peak) {
@@ -68,8 +68,11 @@ void BudgetLane::on_step_ended(const plan::Peak& peak) {
     return;
   }
   planner_.end_step(peak);
-  if (step->certain_peak_bytes > planner_.limit_bytes() && planner_.limit_bytes() > 0) {
-    keeper_.attr(interned("note_miss"))(describe_step(ledger->device, *step));
+  const size_t limit_bytes = planner_.limit_bytes();
+  if (step->certain_peak_bytes > limit_bytes && limit_bytes > 0 &&
+      keeper_.attr(interned("is_worth_a_warning"))(step->certain_peak_bytes, limit_bytes)
+          .cast<bool>()) {
+    keeper_.attr(interned("warn_of_miss"))(describe_step(ledger->device, *step));
   }
 }
 
@@ -113,7 +116,7 @@ void BudgetLane::note_op(OpCall& call) {
   const double seconds = costs_.stop(call);
   planner_.note_op(seconds);
   note_stream();
-  if (call.op && replays_ops_ && planner_.records_ops()) {
+  if (call.op && recomputes_ && compat::kHasWriteBarrier && planner_.records_ops()) {
     record_op(
         call,
         {small_bytes_,
@@ -176,6 +179,9 @@ void BudgetLane::make_moves(size_t wanted_bytes, size_t working_bytes) {
       break;
     }
     make(move);
+  }
+  if (!tier && planner_.is_stuck()) {
+    Journal::note_stuck(*ledger);
   }
 }
 

@@ -31,7 +31,7 @@ class BudgetLane final : public Lane, private plan::Units {
   size_t spare_bytes();
 
  private:
-  std::optional<size_t> on_step_begun() override;
+  std::optional<Terms> on_step_begun() override;
   void on_arrival(const plan::Site& site, const plan::Peak& peak) override;
   void balance(Phase phase, const Records& wanted) override;
   void on_departure(const plan::Level& level) override;
@@ -49,7 +49,7 @@ class BudgetLane final : public Lane, private plan::Units {
   void note_stream();
 
   const py::object keeper_;
-  const bool replays_ops_;
+  const bool recomputes_;
   const size_t small_bytes_;
   plan::Planner planner_;
   Costs costs_;

@@ -12,8 +12,8 @@
 namespace tse::offload {
 namespace {
 
-std::shared_ptr<void> lease_arena() {
-  arena::acquire();
+std::shared_ptr<void> lease_arena(size_t min_bytes) {
+  arena::acquire(min_bytes);
   return {nullptr, [](void*) { arena::release(); }};
 }
 
@@ -33,7 +33,7 @@ Engine::Engine(py::object setup)
 void Engine::enter() {
   const bool serves_cpu =
       setup_.attr(interned("block_pool")).cast<bool>() && !(is_budget_ && lanes.has_accelerator());
-  auto lease = serves_cpu ? lease_arena() : nullptr;
+  auto lease = serves_cpu ? lease_arena(min_bytes_) : nullptr;
   if (innermost_block(this).engine == nullptr) {
     close_failed_passes();
     HeldTensor::collect();

@@ -26,11 +26,11 @@ void Lane::open_step() {
     return;
   }
   gauge_.restart();
-  const auto limit_bytes = on_step_begun();
+  const auto terms = on_step_begun();
   auto waits = tier && tier->has_copy_stream()
                    ? std::make_shared<WaitTimer>(ledger->device, tier->seconds_per_byte())
                    : nullptr;
-  journal->begin_step(gauge_.used_bytes(), limit_bytes, std::move(waits));
+  journal->begin_step(gauge_.used_bytes(), terms, std::move(waits));
   step_is_open_ = true;
 }
 
@@ -72,7 +72,7 @@ void Lane::end_pass() {
   gauge_.read();
   const auto reading = take_reading();
   step_is_open_ = false;
-  journal->end_step(reading);
+  journal->end_step(reading, forward_seconds());
   HeldTensor::collect();
   ledger->collect();
   on_step_ended(reading.peak);

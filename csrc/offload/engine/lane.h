@@ -50,8 +50,7 @@ class Lane {
   const std::shared_ptr<Tier> tier;
 
  protected:
-  // Returns the step's limit, if it has one.
-  virtual std::optional<size_t> on_step_begun() {
+  virtual std::optional<Terms> on_step_begun() {
     return std::nullopt;
   }
   // `peak` is the most that was in use since the lane last acted.

@@ -86,7 +86,8 @@ std::shared_ptr<Tier> Lanes::make_tier(c10::Device device, std::shared_ptr<Liste
   }
   if (!host_) {
     auto host = std::make_shared<HostMemory>();
-    host->limit_bytes = setup_.attr(interned("host_limit_bytes"))(device).cast<size_t>();
+    host->read_limit = setup_.attr(interned("host_limit_bytes"));
+    host->limit_bytes = host->read_limit().cast<size_t>();
     host->open_disk = setup_.attr(interned("overflow_disk"));
     host->disk_window = disk_window;
     host_ = host_ ? host_ : host;

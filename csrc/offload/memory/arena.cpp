@@ -22,7 +22,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kMinBlockBytes = 128 << 10;
+// Rounding up to whole pages wastes at most a fifth of a block of this size.
+constexpr size_t kLeastBlockBytes = 16 << 10;
 constexpr size_t kMinSlackBytes = 4 << 20;
 constexpr auto kIdleTime = std::chrono::seconds(3);
 // Each block, cached run and moved chunk may be a mapping of its own. These keep the first two to a
@@ -56,7 +57,7 @@ struct Block {
 // moment, not of the one that allocated it. So the arena is never uninstalled, and its one deleter
 // takes torch's blocks as well as its own. When it is not serving, it passes every call on.
 //
-// One mutex guards everything but the two atomics. Whenever it is free, the cache is within
+// One mutex guards everything but the atomics. Whenever it is free, the cache is within
 // cache_limit(), and a cache that is not empty has a thread that will give it back.
 class Arena final : public c10::Allocator {
  public:
@@ -66,7 +67,7 @@ class Arena final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const bool ours = bytes >= kMinBlockBytes && bytes <= PTRDIFF_MAX;
+    const bool ours = bytes >= min_block_bytes_ && bytes <= PTRDIFF_MAX;
     if (void* data = ours ? take(round_up(bytes, pages::page_bytes())) : nullptr) {
       c10::profiledCPUMemoryReporter().New(data, bytes);
       return {data, data, &deallocate, c10::Device(c10::kCPU)};
@@ -74,6 +75,7 @@ class Arena final : public c10::Allocator {
     try {
       return c10::GetDefaultCPUAllocator()->allocate(bytes);
     } catch (const c10::Error&) {
+      ++failures_;
       // Under a limit on the process's memory, the cache may be what is in the way.
       if (stats().cached_bytes == 0) {
         throw;
@@ -91,8 +93,12 @@ class Arena final : public c10::Allocator {
     default_copy_data(destination, source, bytes);
   }
 
-  void acquire() {
-    if (leases_++ == 0) {
+  void acquire(size_t min_bytes) {
+    const bool is_first = leases_++ == 0;
+    min_block_bytes_ = std::max(
+        kLeastBlockBytes,
+        std::min(min_bytes, is_first ? kUsualBlockBytes : min_block_bytes_.load()));
+    if (is_first) {
       const std::lock_guard<std::mutex> lock(mutex_);
       if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
         c10::SetCPUAllocator(this);
@@ -109,7 +115,7 @@ class Arena final : public c10::Allocator {
 
   Stats stats() {
     const std::lock_guard<std::mutex> lock(mutex_);
-    return {leases_ > 0 && c10::GetCPUAllocator() == this, live_bytes_, cache_.bytes()};
+    return {leases_ > 0 && c10::GetCPUAllocator() == this, live_bytes_, cache_.bytes(), failures_};
   }
 
   size_t take_peak_live_bytes() {
@@ -284,7 +290,8 @@ class Arena final : public c10::Allocator {
     watched_ = false;
   }
 
-  std::atomic<int64_t> leases_{0};
+  std::atomic<int64_t> leases_{0}, failures_{0};
+  std::atomic<size_t> min_block_bytes_{kUsualBlockBytes};
   std::atomic<Clock::time_point> idle_at_{Clock::time_point()};
 
   std::mutex mutex_;
@@ -301,8 +308,8 @@ class Arena final : public c10::Allocator {
 
 }  // namespace
 
-void acquire() {
-  Arena::instance().acquire();
+void acquire(size_t min_bytes) {
+  Arena::instance().acquire(min_bytes);
 }
 
 void release() {
@@ -327,10 +334,10 @@ void trim(size_t keep_cached_bytes) {
 
 namespace tse::arena {
 
-void acquire() {}
+void acquire(size_t /*min_bytes*/) {}
 void release() {}
 Stats stats() {
-  return {false, 0, 0};
+  return {false, 0, 0, 0};
 }
 size_t take_peak_live_bytes() {
   return 0;

@@ -13,19 +13,25 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace tse::arena {
 
 // The arena serves while anyone holds a lease. After that it serves only as long as it has cached
 // pages, so that an optimizer step uses them rather than adding to them. It stays out of the way if
 // the user has installed a CPU allocator, and where there is no mmap.
-void acquire();
+//
+// It serves blocks of the usual size and more. A lease that will free smaller ones lowers that
+// bound.
+constexpr size_t kUsualBlockBytes = 128 << 10;
+void acquire(size_t min_bytes = kUsualBlockBytes);
 void release();
 
 struct Stats {
   bool serving;         // A lease is held, and the arena is the CPU allocator.
   size_t live_bytes;    // Handed out, in whole pages, whether or not they have been written.
   size_t cached_bytes;  // Free and resident: trimming them lowers the resident size by as much.
+  int64_t failures;     // Of allocations, so far.
 };
 Stats stats();
 

@@ -63,6 +63,7 @@ Gauge::Peak Gauge::read_process() {
   }
   const size_t peak =
       std::max(arena::take_peak_live_bytes(), pool.live_bytes) + outside_arena_bytes_;
+  counts_.failures = pool.failures;
   used_bytes_ = pool.live_bytes + outside_arena_bytes_;
   return {peak, peak};
 }

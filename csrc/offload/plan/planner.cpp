@@ -24,7 +24,8 @@ void Planner::begin_step(const Start& start) {
   step_ = {start};
   const auto usual_bytes = size_t(kDefaultShareOfCapacity * double(start.capacity_bytes));
   const size_t most_bytes = traits_.is_accelerator ? start.capacity_bytes : usual_bytes;
-  limit_bytes_ = std::min(start.limit_bytes.value_or(usual_bytes), most_bytes);
+  limit_bytes_ = start.limit_bytes.value_or(usual_bytes);
+  limit_bytes_ = limit_bytes_ > start.capacity_bytes ? most_bytes : limit_bytes_;
   jumps_.begin_step();
   outlook_.begin_step(start.base_bytes);
   phase_ = Phase::kForward;
@@ -246,12 +247,14 @@ Move Planner::next_move(
       copy->due_seconds + link_seconds_per_byte_ * double(copy->nbytes) <= step_.seconds) {
     return finish(*copy);
   }
-  if (const Pressure now = pressure(level, wanted_bytes, working_bytes); now != Pressure::kNone) {
+  const Pressure now = pressure(level, wanted_bytes, working_bytes);
+  if (now != Pressure::kNone) {
     step_.is_short = true;
     if (const Move move = relieve(level, units, now); move.kind != Move::Kind::kDone) {
       return move;
     }
   }
+  is_stuck_ = now == Pressure::kHard;
   return phase_ == Phase::kForward && traits_.offloads ? copy_early(level, units) : Move{};
 }
 

@@ -66,6 +66,10 @@ class Planner {
   Move before_fetch(const Level& level, Units& units, const Fetch& fetch);
 
   bool expects_to_fit() const;
+  // Whether the last call of `next_move` found memory over the hard bound, and had no move.
+  bool is_stuck() const {
+    return is_stuck_;
+  }
   // Whether ops are to be recorded, so that their results can be dropped.
   bool records_ops() const;
   // Whether a region that begins now is to keep nothing.
@@ -135,6 +139,7 @@ class Planner {
 
   // Of the current decision point.
   Phase phase_ = Phase::kForward;
+  bool is_stuck_ = false;
   Jumps::Forecast jump_;
   Level departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.

@@ -31,6 +31,11 @@ py::tuple describe(const Interval& interval) {
       interval.held_bytes);
 }
 
+py::object describe(const Terms& terms) {
+  return py::make_tuple(
+      terms.limit_bytes, terms.capacity_bytes, terms.may_offload, terms.may_recompute);
+}
+
 }  // namespace
 
 py::dict describe_step(c10::Device device, const StepFacts& step) {
@@ -47,7 +52,10 @@ py::dict describe_step(c10::Device device, const StepFacts& step) {
       "peak_is_exact"_a = step.certain_peak_bytes >= step.peak.peak_bytes,
       "plain_peak_bytes"_a = step.plain_peak_bytes,
       "least_peak_bytes"_a = step.least_peak_bytes,
-      "limit_bytes"_a = step.limit_bytes,
+      "terms"_a = step.terms ? describe(*step.terms) : py::object(py::none()),
+      "number"_a = step.number,
+      "certain_peak_bytes"_a = step.certain_peak_bytes,
+      "forward_seconds"_a = step.forward_seconds,
       "stranded_bytes"_a = step.stranded_bytes,
       "state_bytes"_a = step.state_bytes,
       "peak"_a = describe(step.peak),

@@ -36,14 +36,21 @@ struct Interval {
   int64_t held_bytes = 0;   // Tensors at its end that are unsaved, or that others hold too.
 };
 
+// What a budget's step had to work with.
+struct Terms {
+  size_t limit_bytes, capacity_bytes;
+  bool may_offload, may_recompute;
+};
+
 // Its lists have a bound, so a step that never ends cannot fill the memory. Its totals are exact.
 struct StepFacts {
   // The peak is `peak.peak_bytes`, or lies between this and that.
   size_t certain_peak_bytes = 0;
   // What it would have been if nothing had left memory, and if all that can had.
   size_t plain_peak_bytes = 0, least_peak_bytes = 0;
-  size_t stranded_bytes = 0;  // When the allocator held the most that it could not give back.
-  std::optional<size_t> limit_bytes;
+  size_t stranded_bytes = 0;   // When the allocator held the most that it could not give back.
+  std::optional<Terms> terms;  // An offloader has none.
+  int64_t number = 0;          // The first step is 1.
   // The least memory that was not saved activations. A step is first noticed at a save, and by then
   // a compiled model has run its whole forward pass, so the memory then can be far too high.
   size_t state_bytes = 0;
@@ -56,6 +63,7 @@ struct StepFacts {
   std::vector<Interval> timeline;                       // Neighbours are merged if need be.
   bool uses_checkpointing = false;
   double disk_seconds = 0, replay_seconds = 0;
+  double forward_seconds = 0;        // Only a budget times its ops.
   std::shared_ptr<WaitTimer> waits;  // Null unless copies run on a stream of their own.
 };
 

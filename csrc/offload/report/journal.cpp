@@ -67,6 +67,8 @@ void Ticket::note_reason(Reason reason) {
   if (auto* saved = entry(); saved && saved->reason == Reason::kInUse) {
     saved->reason = reason;
     saved->let_go_at = journal_->step_->count;
+  } else if (saved && reason == Reason::kCannotLeave) {
+    saved->reason = reason;
   }
 }
 
@@ -133,6 +135,17 @@ void Journal::count_save(Record& record) {
   }
 }
 
+void Journal::note_stuck(const Ledger& ledger) {
+  // Those before one that has been marked were marked with it.
+  for (auto entry = ledger.idle().rbegin(); entry != ledger.idle().rend(); ++entry) {
+    auto& notes = entry->second->attach<Notes>();
+    if (notes.kept_as != Reason::kFits) {
+      break;
+    }
+    notes.count_as(*entry->second, Reason::kCannotLeave);
+  }
+}
+
 std::unique_ptr<Listener::Span> Journal::time_wait(size_t copy_bytes) {
   return is_open_ && step_->waits ? step_->waits->time(copy_bytes) : nullptr;
 }
@@ -160,14 +173,14 @@ std::unique_ptr<Listener::Span> Journal::time_rebuild(double estimated_seconds) 
 }
 
 void Journal::begin_step(
-    size_t base_bytes, std::optional<size_t> limit_bytes, std::shared_ptr<WaitTimer> waits) {
+    size_t base_bytes, std::optional<Terms> terms, std::shared_ptr<WaitTimer> waits) {
   disk_seconds_before_ = stats_.stall_seconds();
   failed_bytes_before_ = stats_.failed_write_bytes();
   step_ = std::make_shared<StepFacts>();
   step_->state_bytes = base_bytes;
-  step_->limit_bytes = limit_bytes;
+  step_->terms = terms;
   step_->waits = std::move(waits);
-  ++step_number_;
+  step_->number = ++step_number_;
   is_open_ = true;
   began_seconds_ = now_seconds();
   interval_ = {};
@@ -177,7 +190,7 @@ void Journal::begin_step(
   intervals_per_point_ = 1;
 }
 
-void Journal::end_step(const Reading& reading) {
+void Journal::end_step(const Reading& reading, double forward_seconds) {
   const double stalled = stats_.stall_seconds();
   const int64_t failed = device_.is_cpu() ? stats_.failed_write_bytes() - failed_bytes_before_ : 0;
   if (!is_open_) {
@@ -188,6 +201,7 @@ void Journal::end_step(const Reading& reading) {
   end_interval();
   is_open_ = false;
   step_->disk_seconds = std::max(stalled - disk_seconds_before_, 0.0);
+  step_->forward_seconds = forward_seconds;
   step_->failed_write_bytes = std::max<int64_t>(failed, 0);
   last_step_ = step_;
   if (!fullest_step_ || step_->peak.peak_bytes >= fullest_step_->peak.peak_bytes) {

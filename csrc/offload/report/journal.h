@@ -52,9 +52,8 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
       : device_(device), stats_(std::move(stats)), idle_reason_(idle_reason) {}
 
   // `waits` is null unless copies run on a stream of their own.
-  void begin_step(
-      size_t base_bytes, std::optional<size_t> limit_bytes, std::shared_ptr<WaitTimer> waits);
-  void end_step(const Reading& reading);
+  void begin_step(size_t base_bytes, std::optional<Terms> terms, std::shared_ptr<WaitTimer> waits);
+  void end_step(const Reading& reading, double forward_seconds);
 
   // Counts a save of the record in the stats of the manager that first saved it.
   static void count_save(Record& record);
@@ -64,6 +63,8 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   // A save of a region that keeps nothing.
   void note_forgone(size_t nbytes);
   void note_region();
+  // Memory is over the limit, and none of the idle records can leave.
+  static void note_stuck(const Ledger& ledger);
   void note_read(const Ticket* ticket, bool reader_is_trusted);
   // Names the op that has just returned. The name must stay valid until this is called with null.
   void note_op(const char* name) {

@@ -17,7 +17,8 @@ enum class Reason {
   kPaused,
   kUnsupported,
   kNotOwned,
-  kNoTier
+  kNoTier,
+  kCannotLeave
 };
 
 enum class Total { kOffloaded, kRestored, kRecomputed };
@@ -36,7 +37,8 @@ class Stats {
         "paused",
         "unsupported",
         "not owned",
-        "disk not enabled");
+        "disk not enabled",
+        "not recomputable");
     return names[size_t(reason)];
   }
 

@@ -180,6 +180,7 @@ class HostTier final : public Tier {
   }
 
   void begin_block() override {
+    link_->host->limit_bytes = link_->host->read_limit().cast<size_t>();
     link_->small_pool->begin_block();
     link_->large_pool->begin_block();
   }

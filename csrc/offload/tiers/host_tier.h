@@ -12,6 +12,7 @@ class HostCopy;
 
 // What all of one engine's devices hold on the host. Past the limit, the oldest go on to disk.
 struct HostMemory {
+  py::object read_limit;  // The limit falls when more processes come to share the machine.
   size_t limit_bytes;
   py::object open_disk;  // Returns the disk. It is first called when the limit is reached.
   Window disk_window;
