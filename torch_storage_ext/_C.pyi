@@ -133,6 +133,7 @@ class Region:
 
     @staticmethod
     def for_this_thread() -> Region | None: ...
+    def is_nested(self) -> bool: ...
     def save_again(self, tensor: Tensor) -> object:
         """What `unpack_hook` takes."""
 

@@ -91,6 +91,7 @@ void add_regions(PyObject* module) {
   auto scope = py::reinterpret_borrow<py::module_>(module);
   py::class_<RegionRuns, std::shared_ptr<RegionRuns>>(scope, "Region", py::module_local())
       .def_static("for_this_thread", &RegionRuns::for_this_thread)
+      .def("is_nested", &RegionRuns::is_nested)
       .def("save_again", [](RegionRuns& runs, const at::Tensor& tensor) {
         return offload::Packed::to_python(runs.save_again(tensor));
       });

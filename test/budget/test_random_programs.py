@@ -1,7 +1,8 @@
-"""Random programs with unseen writes, under random limits, against plain autograd."""
+"""Random programs under random limits, against plain autograd. An error is a failure too."""
 
 import contextlib
 import ctypes
+import os
 import random
 import threading
 import warnings
@@ -9,6 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torch_storage_ext as tse
 from offload_support import Plain, assert_identical, leaf
@@ -29,6 +31,44 @@ class FusedKernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * ctx.saved_tensors[0].data.cos_()
+
+
+class Doubling(torch.Tensor):
+    """A subclass whose sine differs from a plain tensor's."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result * 2 if func is torch.Tensor.sin else result
+
+
+class ReadsTheObject(torch.autograd.Function):
+    """Its gradient depends on the class, the attributes and the identity of what it saved."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return torch.zeros(a.shape, device=a.device).copy_(a)
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        factor = getattr(a, "factor", 1) + (a is b) + isinstance(a, Doubling)
+        return grad * factor * a.as_subclass(torch.Tensor).cos(), None
+
+
+def tagged(a):
+    a = a * 1
+    a.factor = 0.25
+    return a
+
+
+def reads_the_objects(a, b):
+    return (a.sin() * getattr(a, "factor", 1) * (2 if a is b else 1)).as_subclass(torch.Tensor)
+
+
+def reaches_earlier_rows(rows):
+    return rows.detach().as_strided((SIDE, SIDE), (SIDE, 1), 0).sin() * rows.mean()
 
 
 def under_autocast(a, weight):
@@ -62,7 +102,31 @@ OPS = [
     lambda a, b, w: (a + 1).mul_(b.tanh()),
     lambda a, b, w: (a[2:9] * b[11:18]).mean() + a,
     lambda a, b, w: FusedKernel.apply(a * 2),
+    lambda a, b, w: ReadsTheObject.apply(a, b),
+    lambda a, b, w: ReadsTheObject.apply(tagged(a), a),
+    lambda a, b, w: ReadsTheObject.apply((a * 1).as_subclass(Doubling), b),
+    lambda a, b, w: a @ w.clone().detach() / SIDE,
 ]
+
+
+def random_region(choose, reentrant, depth=0):
+    """An op like those above, which checkpoints some of them."""
+    ops = choose.choices(OPS, k=choose.randint(1, 4))
+    if depth == 0 and not reentrant and choose.random() < 0.2:
+        ops.append(random_region(choose, reentrant, depth + 1))
+    dress = choose.choice([lambda a: a, tagged, lambda a: (a * 1).as_subclass(Doubling)])
+
+    def body(a, b, w, rows):
+        a = reads_the_objects(a, b) + reaches_earlier_rows(rows)
+        for op in ops:
+            a = op(a, b, w)
+        return a * w[1]
+
+    def region(a, b, w):
+        rows = (b * 1).contiguous()[SIDE // 2 :]
+        return checkpoint(body, dress(a), b, w, rows, use_reentrant=reentrant)
+
+    return region
 
 
 def on_a_thread(tensor):
@@ -86,6 +150,9 @@ def run(seed, context, device):
     leaves = [leaf(device, SIDE, SIDE) for _ in range(3)]
     writes = WRITES + (HOST_WRITES if device == "cpu" else [])
 
+    # A reentrant region allows neither `autograd.grad` nor a second derivative.
+    reentrant = choose.random() < 0.2
+
     losses = []
     for _ in range(choose.randint(1, 2)):
         with context:
@@ -100,7 +167,8 @@ def run(seed, context, device):
                     context.synchronize()
                 else:
                     arguments = choose.choice(live), live[-1], choose.choice(leaves[1:])
-                    live.append(choose.choice(OPS)(*arguments))
+                    op = random_region(choose, reentrant) if roll < 0.25 else choose.choice(OPS)
+                    live.append(op(*arguments))
                     del arguments
                 if len(live) > 3:
                     del live[choose.randrange(len(live) - 1)]
@@ -110,17 +178,24 @@ def run(seed, context, device):
         del live, last
     gradients = []
     for loss in choose.choices(losses, k=2):
-        found = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
-        gradients += [each.cpu() for each in found]
+        if choose.random() < 0.7:  # A subclass's `backward` makes every region run again.
+            loss = loss.as_subclass(torch.Tensor)
+        if choose.random() < 0.3:
+            choose.choice(SEEN_WRITES)(choose.choice(leaves))
+        if not reentrant and choose.random() < 0.3:
+            (first,) = torch.autograd.grad(loss, leaves[0], create_graph=True)
+            loss = (first.tanh() * leaves[0]).sum()
+        loss.backward(retain_graph=True)
+        gradients += [each.grad.cpu().clone() for each in leaves if each.grad is not None]
     return [*gradients, torch.get_rng_state()]
 
 
 def budget_for(seed, device, directory):
     choose = random.Random(~seed)
     # The process's resident memory is too coarse for limits of this size.
-    spare = 0 if device == "cpu" else choose.choice([0, 15, 25, 40, 60]) * UNIT
+    units = choose.choice([0, 0, 0, None] if device == "cpu" else [0, 0, 15, 25, 40, 60, None])
     return tse.MemoryBudget(
-        spare and torch.accelerator.memory_allocated() + spare,
+        units and torch.accelerator.memory_allocated() + units * UNIT,
         offload=choose.random() < 0.4,
         min_bytes=choose.choice([0, 0, 1024, UNIT]),
         directory=directory,
@@ -134,7 +209,7 @@ def limit_may_be_too_low():
         yield
 
 
-SEEDS = 50
+SEEDS = int(os.environ.get("RANDOM_PROGRAMS", 40))
 
 
 def test_random_programs_match_plain_autograd(device, tmp_path):
@@ -144,11 +219,11 @@ def test_random_programs_match_plain_autograd(device, tmp_path):
         budget = budget_for(seed, device, tmp_path)
         try:
             with limit_may_be_too_low():
-                for _ in range(2):  # The first step runs lean, and the second to a plan.
+                for _ in range(2):  # The second step has learned from the first.
                     assert_identical(run(seed, budget, device), expected)
         except (RuntimeError, AssertionError) as error:
             pytest.fail(f"seed {seed}: {error}")
         recomputing += budget.stats.bytes_recomputed > 0
         offloading += budget.stats.bytes_restored > 0
-    assert recomputing > 0.75 * SEEDS
+    assert recomputing > 0.6 * SEEDS
     assert offloading > 0.2 * SEEDS

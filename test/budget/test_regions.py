@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint as checkpointing
 
 import torch_storage_ext as tse
@@ -228,6 +229,20 @@ def test_second_run_sees_a_write_between_the_passes_at_every_limit(write, device
         return [train(context, layer, device, between=lambda: write(layer))]
 
     assert_same_at_every_limit(program, device)
+
+
+def test_second_run_under_other_settings_happens_at_every_limit():
+    def program(context):
+        def layer(x):
+            return x.sin() * (2 if torch.backends.cuda.flash_sdp_enabled() else 3) * x
+
+        x = leaf("cpu", 32, 64)
+        with context, sdpa_kernel(SDPBackend.MATH):
+            loss = checkpoint(layer, x).sum()
+        loss.backward()
+        return [x.grad]
+
+    assert_same_at_every_limit(program, "cpu")
 
 
 @pytest.mark.parametrize("name", ["direct", "nested", "custom function"])

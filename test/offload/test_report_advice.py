@@ -150,7 +150,7 @@ def test_a_slight_growth_through_backward_is_not_blamed_on_gradients(context):
 
 
 def test_a_step_that_fits():
-    assert diagnose(tse.MemoryBudget("1TiB", min_bytes=0), llama(layers=2)) == {"fits"}
+    assert diagnose(tse.MemoryBudget(None, min_bytes=0), llama(layers=2)) == {"fits"}
 
 
 # Dynamo hides this warning of its own, unless warnings are errors.

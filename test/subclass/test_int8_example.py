@@ -153,7 +153,7 @@ def lora_gradients(model, context):
     return [p.grad for p in model.parameters() if p.requires_grad]
 
 
-@pytest.mark.parametrize("limit", [0, "1TiB"])
+@pytest.mark.parametrize("limit", [0, None])
 def test_a_memory_budget_neither_keeps_nor_offloads_a_decoded_weight(
     models, limit, tmp_path, monkeypatch
 ):
@@ -169,10 +169,11 @@ def test_a_memory_budget_neither_keeps_nor_offloads_a_decoded_weight(
 
     monkeypatch.setattr(example.Int8Weight, "decode", decode_alone)
     ours, theirs = (tse.MemoryBudget(limit, min_bytes=0, directory=tmp_path) for _ in range(2))
-    for _ in range(2):  # The first step runs in the least memory, whatever the limit is.
+    for _ in range(2):
         torch.testing.assert_close(lora_gradients(quantized, ours), expected, rtol=0, atol=0)
         lora_gradients(plain, theirs)
     assert len(decoded) > 16
     # The plain model's weights are parameters, so all that leaves it is its activations.
     left, activations = (b.stats.bytes_offloaded + b.stats.bytes_recomputed for b in (ours, theirs))
-    assert 0 < left <= activations
+    assert left <= activations
+    assert (left > 0) == (limit == 0)

@@ -13,12 +13,14 @@ other kernels and add gradients up in another order.
 import contextlib
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch.autograd import no_dispatch
@@ -50,6 +52,8 @@ def _hooks_for(frame: Any, *args: Any, **kwargs: Any) -> Any:
     settings = _closure_of(frame.recompute_fn)
     if type(settings.get("recompute_context")) not in _NEUTRAL_CONTEXTS:
         return theirs
+    if region.is_nested() and not _survive_detaching(_arguments_of_the_call()):
+        return theirs
     frame.recompute_fn = functools.partial(
         _run_again, region, frame.recompute_fn, frame.metadata_fn
     )
@@ -64,6 +68,20 @@ def _closure_of(function: Any) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # It has not been set.
             values[name] = cell.cell_contents
     return values
+
+
+def _arguments_of_the_call() -> tuple[Any, ...]:
+    frame: Any = sys._getframe()
+    while frame.f_globals is not vars(_module):
+        frame = frame.f_back
+    return tuple(frame.f_locals.get("args", ()))
+
+
+def _survive_detaching(arguments: tuple[Any, ...]) -> bool:
+    """The outer region hands a nested one's second run detached inputs, which are new objects."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    are_bare = all(type(each) in (Tensor, Parameter) and not vars(each) for each in tensors)
+    return are_bare and len(set(map(id, tensors))) == len(tensors)
 
 
 def _watch_generators(settings: dict[str, Any]) -> Callable[[], bool]:

@@ -49,6 +49,15 @@ bool is_held_only_by(Impl& impl, size_t from_cpp, size_t from_python = 0) {
          size_t(Py_REFCNT(object)) == from_python + TSE_TORCH_AT_LEAST(2, 10);
 }
 
+// The tensor must have a Python object, and be held from C++.
+inline bool is_held_from_python(c10::TensorImpl& tensor) {
+#if TSE_TORCH_AT_LEAST(2, 10)
+  return Py_REFCNT(python_object_of(tensor)) > 1;
+#else
+  return !tensor.pyobj_slot()->owns_pyobj();
+#endif
+}
+
 inline bool has_python_weak_references(c10::TensorImpl& tensor) {
   PyObject* object = python_object_of(tensor);
   const auto offset = object == nullptr ? 0 : Py_TYPE(object)->tp_weaklistoffset;

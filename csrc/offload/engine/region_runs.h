@@ -13,6 +13,10 @@ class RegionRuns {
   static std::shared_ptr<RegionRuns> for_this_thread();
   explicit RegionRuns(std::shared_ptr<Engine> engine);
 
+  bool is_nested() const {
+    return region_->is_nested();
+  }
+
   void enter_first_run();
   std::shared_ptr<Region::Save> save(const at::Tensor& tensor);
   void exit_first_run();

@@ -144,7 +144,10 @@ void Audit::check_inputs(const std::function<bool(const Record&)>& is_only_ours)
     const auto record = input.record.lock();
     const bool is_gone = record ? is_only_ours(*record) : input.watch.has_died();
     const auto leaf = record ? nullptr : input.leaf.lock();
-    is_in_doubt_ |= input.watch.was_written() ||
+    // The graph keeps a parameter alive that its module has let go of.
+    const bool is_replaced =
+        leaf && is_parameter(at::Tensor(leaf)) && !compat::is_held_from_python(*leaf);
+    is_in_doubt_ |= is_replaced || input.watch.was_written() ||
                     (input.counter.enabled() && input.counter.current_version() != input.version) ||
                     (input.must_last && is_gone) ||
                     (leaf && !input.watch.is_on(leaf->unsafe_storage()));

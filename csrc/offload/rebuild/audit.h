@@ -13,6 +13,7 @@
 // 5. A custom backward has already been given what it saved, and may have overwritten it.
 // 6. A region around it is in doubt, since reading from this one is what runs that one again.
 // 7. It ran a compiled graph that needs no gradient. Such a graph does not show what it writes to.
+// 8. Backward runs under other settings than it did, such as another kernel for attention.
 //
 // A kernel that takes a tensor's address inside a custom Function is taken only to read it, unless
 // the tensor's version changes. Every fused kernel and every 4-bit weight is read in that way.

@@ -66,6 +66,7 @@ std::shared_ptr<Region::Save> Region::add(
 
 void Region::close() {
   is_open_ = false;
+  surroundings_ = Surroundings::now(ledger_ ? ledger_->device : c10::kCPU);
   counted_ = {};
   *rebuilt_bytes_ = is_dropped_ ? nbytes_ : 0;
   // A second run reads the inputs when backward first reads from the region.
@@ -123,6 +124,11 @@ bool Region::may_stay() {
     }
   }
   return !audit->is_in_doubt() && (!outer_ || outer_->may_stay());
+}
+
+bool Region::is_in_the_same_surroundings() const {
+  return surroundings_ == Surroundings::now(ledger_ ? ledger_->device : c10::kCPU) &&
+         (!outer_ || outer_->is_in_the_same_surroundings());
 }
 
 double Region::seconds() const {
@@ -187,8 +193,8 @@ std::shared_ptr<SavedTensor> Region::read(const Save& save, bool reader_is_trust
   const int pass = compat::backward_pass_id();
   // Each read outside a pass has a second run of its own.
   const bool is_first = pass < 0 || reading_pass_ != pass;
-  if (is_open_ || (is_first && (is_spent_ || !may_stay())) || !save.kept ||
-      save.kept->was_modified()) {
+  if (is_open_ || (is_first && (is_spent_ || !may_stay() || !is_in_the_same_surroundings())) ||
+      !save.kept || save.kept->was_modified()) {
     drop();
     return nullptr;
   }

@@ -11,6 +11,7 @@
 
 #include "audit.h"
 #include "offload/core/saved_tensor.h"
+#include "settings.h"
 #include "unit.h"
 
 namespace tse::offload {
@@ -62,6 +63,10 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   // Of the first run's save with this index, or else of its last.
   Origin origin(size_t index) const;
 
+  bool is_nested() const {
+    return outer_ != nullptr;
+  }
+
   const int64_t number = Record::next_number();
   const std::shared_ptr<Audit> audit = std::make_shared<Audit>();
 
@@ -69,13 +74,15 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   // The records that only this region's saves hold.
   Records own_records() const;
   bool may_stay();
+  bool is_in_the_same_surroundings() const;
   double seconds() const;
 
   const std::shared_ptr<Region> outer_;
   std::shared_ptr<Ledger> ledger_;
   std::vector<std::weak_ptr<Save>> saves_;
   std::vector<Origin> origins_;
-  size_t nbytes_ = 0, loose_bytes_ = 0;  // The second are in storages that have no record.
+  std::optional<Surroundings> surroundings_;  // Of its call.
+  size_t nbytes_ = 0, loose_bytes_ = 0;       // The second are in storages that have no record.
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> counted_;  // During the first run.
   bool is_open_ = true, is_dropped_ = false, is_spent_ = false;
   std::optional<int> reading_pass_;

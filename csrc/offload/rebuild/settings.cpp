@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/PythonTorchFunctionTLS.h>
 
 #include <cfenv>
 #include <limits>
@@ -128,6 +129,20 @@ NumericSettings NumericSettings::now(c10::Device device, bool uses_a_library) {
         int16_t((kSettings[i].scope & ~scope) == 0 ? kSettings[i].get() : kIrrelevant);
   }
   return settings;
+}
+
+Surroundings Surroundings::now(c10::Device device) {
+  const auto& context = at::globalContext();
+  return {
+      NumericSettings::now(device, /*uses_a_library=*/true),
+      {context.userEnabledFlashSDP(),
+       context.userEnabledMemEfficientSDP(),
+       context.userEnabledMathSDP(),
+       context.userEnabledCuDNNSDP(),
+       context.userEnabledCuDNN(),
+       context.deterministicCuDNN(),
+       // If the loss is of a subclass, its `backward` turns this off for all subclasses.
+       int(at::impl::PythonTorchFunctionTLS::get_disabled_state())}};
 }
 
 UnderSettings::UnderSettings(const NumericSettings& wanted) {

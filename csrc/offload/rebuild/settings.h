@@ -16,6 +16,17 @@ struct NumericSettings {
   std::array<int16_t, 20> values;
 };
 
+// What a checkpointed function may depend on, and torch does not put back for its second run.
+struct Surroundings {
+  static Surroundings now(c10::Device device);
+  bool operator==(const Surroundings& other) const {
+    return numeric.values == other.numeric.values && switches == other.switches;
+  }
+
+  NumericSettings numeric;
+  std::array<int, 7> switches;
+};
+
 // Puts back, while it lives, those of the settings that have changed. Most of them belong to the
 // process, so another thread may see them meanwhile, as it may during `torch.backends.*.flags`.
 class UnderSettings {

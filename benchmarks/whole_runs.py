@@ -1,0 +1,181 @@
+"""Random training runs on cards that are too small for plain training.
+
+    python benchmarks/whole_runs.py [--seeds 0 34] [--cards 3]
+
+Each seed draws a stack, its depth, lengths, accumulation, optimizer and link. Each card has a
+random capacity between checkpointing's need, found to within 4%, and what plain training reserves.
+It trains under `MemoryBudget()` with checkpointing on. Another, at least a quarter of the way up,
+trains with it off. A real accelerator gets its capacity from a memory fraction.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import random
+import sys
+import warnings
+from typing import NamedTuple
+
+import torch
+
+import torch_storage_ext as tse
+from comparison.arguments import positive
+from hardware import Hardware, argument_parser, print_heading, print_row, sim_device
+from sim_device import llama, stacks
+
+STACKS = ["plain", "lora", "fused", "qlora", "qlora_fused", "experts", "long", "vocabulary"]
+OPTIMIZERS = {
+    "SGD": torch.optim.SGD,
+    "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+    "AdamW": torch.optim.AdamW,
+}
+LINKS = [3, 6, 12, 25, 50]
+UPDATES = 4
+MAX_SLOWDOWN = 1.01
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    allocated_bytes: int
+    reserved_bytes: int
+    weights: list[torch.Tensor]
+
+
+class Job:
+    """The training that one seed draws. It can be run many times, from the same start."""
+
+    def __init__(self, hardware, seed):
+        self.hardware, self.seed, self.choose = hardware, seed, random.Random(seed)
+        choose, scale = self.choose, llama.SCALE if hardware.simulated else 1
+        self.name, self.optimizer = choose.choice(STACKS), choose.choice(list(OPTIMIZERS))
+        self.layers, self.link = choose.randint(3, 6), choose.choice(LINKS)
+        self.accumulation = choose.choice([1, 1, 2])
+        torch.manual_seed(seed)
+        with self._miniature():
+            self.stack = stacks.STACKS[self.name](hardware.device, self.layers, scale)
+        self.start = {name: each.cpu() for name, each in self.stack.model.state_dict().items()}
+        longest = min(self.stack.length * 3 // 2, 16_384 // scale)
+        self.lengths = [
+            choose.randint(longest // 3, longest) for _ in range(UPDATES * self.accumulation)
+        ]
+
+    def __str__(self):
+        link = f", {self.link} GB/s" * self.hardware.simulated
+        return f"{self.name}, {self.layers} layers, {self.optimizer} x{self.accumulation}{link}"
+
+    def run(self, *, checkpointing, budget=False, capacity=None):
+        """Returns None if it runs out of memory."""
+        self.stack.model.zero_grad()
+        self.stack.model.load_state_dict(self.start)
+        self.stack.set_checkpointing(checkpointing)
+        gc.collect()
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+        settings = {"min_bytes": llama.MIN_BYTES} if self.hardware.simulated else {}
+        context = tse.MemoryBudget(**settings) if budget else contextlib.nullcontext()
+        with self._miniature(), self._card(capacity), contextlib.suppress(torch.OutOfMemoryError):
+            return self._train(context)
+        return None
+
+    def _train(self, context):
+        torch.manual_seed(self.seed)
+        trained = [each for each in self.stack.model.parameters() if each.requires_grad]
+        optimizer = OPTIMIZERS[self.optimizer](trained, lr=1e-3, foreach=False)
+        began = self.hardware.finished_at()
+        for index, length in enumerate(self.lengths, 1):
+            with context:
+                loss = self.stack.loss(self.stack.tokens(length=length))
+            loss.backward()
+            if index % self.accumulation == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        return Outcome(
+            self.hardware.finished_at() - began,
+            torch.accelerator.max_memory_allocated(),
+            torch.accelerator.max_memory_reserved(),
+            [each.detach().cpu().view(torch.uint8) for each in trained],
+        )
+
+    def _miniature(self):
+        return llama.h100(self.link) if self.hardware.simulated else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _card(self, nbytes):
+        module = torch.get_device_module(self.hardware.device)
+        with contextlib.ExitStack() as restore:
+            if nbytes and self.hardware.simulated:
+                restore.enter_context(sim_device.capacity(nbytes))
+            elif nbytes:
+                module.set_per_process_memory_fraction(nbytes / module.mem_get_info()[1])
+                restore.callback(module.set_per_process_memory_fraction, 1.0)
+            yield
+
+
+class Row(NamedTuple):
+    checkpointing: bool
+    way: float
+    slowdown: float | None  # Against checkpointing alone. None if the run did not finish.
+    problem: str
+
+
+def trials(job, cards):
+    """Yields a row for each run under a budget."""
+    peers = {setting: job.run(checkpointing=setting) for setting in (True, False)}
+    low, high = peers[True].allocated_bytes, peers[False].reserved_bytes
+    while not job.run(checkpointing=True, capacity=(low := int(low * 1.04))):
+        pass
+    for _ in range(cards):
+        # Small cards are the hard ones.
+        for setting, way in [
+            (True, job.choose.random() ** 2),
+            (False, job.choose.uniform(0.25, 1)),
+        ]:
+            capacity = int(low + way * (high - low))
+            found = job.run(checkpointing=setting, budget=True, capacity=capacity)
+            slowdown = found and found.seconds / peers[True].seconds
+            if found is None:
+                excused = setting and job.run(checkpointing=True, capacity=capacity) is None
+                problem = "" if excused else "out of memory"
+            elif not all(map(torch.equal, found.weights, peers[setting].weights)):
+                problem = "the weights differ"
+            elif setting and job.hardware.simulated and slowdown > MAX_SLOWDOWN:
+                # A real card's times drift by more than that. Where checkpointing alone fails,
+                # any time is a gain.
+                excused = job.run(checkpointing=True, capacity=capacity) is None
+                problem = "" if excused else "slower than checkpointing"
+            else:
+                problem = "; ".join(job.hardware.take_race_reports()[:3])
+            yield Row(setting, way, slowdown, problem)
+
+
+def main():
+    parser = argument_parser(__doc__)
+    parser.add_argument("--seeds", nargs=2, type=int, default=[0, 34], metavar=("FIRST", "END"))
+    parser.add_argument("--cards", type=positive, default=3, help="for each seed")
+    options = parser.parse_args()
+
+    # Otherwise a GPU's attention gives other bits at each run, even in plain training.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    warnings.filterwarnings("ignore", "MemoryBudget could not keep")
+
+    hardware, count, problems = Hardware(options.sim_device), 0, []
+    print(f"{hardware}. Times are against checkpointing alone.\n")
+    print_heading("Seed", "Job", "Checkpointing", "Way", "Time", "Problem")
+    for seed in range(*options.seeds):
+        job = Job(hardware, seed)
+        for row in trials(job, options.cards):
+            time = "out of memory" if row.slowdown is None else f"{row.slowdown:.3f}x"
+            setting = "on" if row.checkpointing else "off"
+            print_row(str(seed), str(job), setting, f"{row.way:.2f}", time, row.problem)
+            count += 1
+            problems += [f"Seed {seed}: {row.problem}"] * bool(row.problem)
+        del job
+    print(f"\n{len(problems)} of {count} runs had a problem.")
+    sys.exit("\n".join(problems) or None)
+
+
+if __name__ == "__main__":
+    main()
