@@ -68,7 +68,7 @@ def print_op_costs(rounds):
         functools.partial(side_ops, OPS),
         functools.partial(saving_ops, OPS),
     ]
-    budgets = {"everything fits": "1TiB", "recording recipes": 0}
+    budgets = {"everything fits": None, "recording recipes": 0}
     print(f"MemoryBudget, in us of processor time above plain autograd, over {OPS:,} ops:\n")
     print("| State | An op that saves nothing | A saved tensor | Recomputed, of bytes saved |")
     print("|---|---|---|---|")
@@ -105,7 +105,7 @@ def print_growth(rounds):
         "ActivationOffloader": (functools.partial(offloader, host_bytes=0), wall),
         "MemoryBudget, least memory": (functools.partial(budget, 0), wall),
         "MemoryBudget, offload=False": (functools.partial(budget, 0, offload=False), processor),
-        "MemoryBudget, everything fits": (functools.partial(budget, "1TiB"), processor),
+        "MemoryBudget, everything fits": (functools.partial(budget, None), processor),
     }
     print(f"| Overhead | us a layer, of {counts[0]:,} | of {counts[1]:,} | Ten times the layers |")
     print("|---|---|---|---|")

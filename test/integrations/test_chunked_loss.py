@@ -219,7 +219,7 @@ class TestCost:
     def test_spare_bytes_follow_the_innermost_budget_of_this_thread(self, device):
         device, seen = torch.empty(0, device=device).device, []
         assert spare_bytes(device) is None
-        with tse.MemoryBudget("1000GiB"):
+        with tse.MemoryBudget():
             assert spare_bytes(device) > 2**20
             with tse.MemoryBudget(0):
                 assert spare_bytes(device) == 0

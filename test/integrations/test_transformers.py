@@ -174,7 +174,7 @@ def plain_weights(tmp_path_factory):
     return train("Trainer", tmp_path_factory.mktemp("plain")).model.state_dict()
 
 
-@pytest.mark.parametrize("limit", [None, "1000GiB"])
+@pytest.mark.parametrize("limit", [None, "100%"])
 def test_limit_with_room_to_spare_gives_the_same_weights(limit, plain_weights, tmp_path):
     callback = MemoryBudgetCallback(limit)
     assert_identical(train("Trainer", tmp_path, callback).model.state_dict(), plain_weights)

@@ -40,7 +40,7 @@ def row(report, label):
 
 @pytest.mark.parametrize(
     "kind",
-    [tse.ActivationOffloader, pytest.param(lambda: tse.MemoryBudget("1TiB"), id="MemoryBudget")],
+    [tse.ActivationOffloader, tse.MemoryBudget],
 )
 def test_there_is_no_report_until_backward_has_finished(kind, device):
     context = kind()

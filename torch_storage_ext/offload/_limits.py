@@ -93,6 +93,10 @@ class DeviceLimit:
         return limit.stated, capacity
 
     @outside_dynamo
+    def release_cache(self) -> None:
+        torch.get_device_module(self._device).empty_cache()
+
+    @outside_dynamo
     def is_worth_a_warning(self, peak_bytes: int, limit_bytes: int) -> bool:
         warned, excess = self._limit.warned_excess_bytes, peak_bytes - limit_bytes
         if warned and excess < max(_MUCH_WORSE * warned, warned + _DRIFT_SHARE * peak_bytes):

@@ -68,12 +68,19 @@ void BudgetLane::on_step_ended(const plan::Peak& peak) {
     return;
   }
   planner_.end_step(peak);
+  if (planner_.releases_cache_after_step()) {
+    release_cache();
+  }
   const size_t limit_bytes = planner_.limit_bytes();
   if (step->certain_peak_bytes > limit_bytes && limit_bytes > 0 &&
       keeper_.attr(interned("is_worth_a_warning"))(step->certain_peak_bytes, limit_bytes)
           .cast<bool>()) {
     keeper_.attr(interned("warn_of_miss"))(describe_step(ledger->device, *step));
   }
+}
+
+void BudgetLane::release_cache() {
+  keeper_.attr(interned("release_cache"))();
 }
 
 void BudgetLane::note_stream() {
@@ -105,7 +112,7 @@ void BudgetLane::note_region(const std::shared_ptr<Region>& region) {
     return region->drop();
   }
   regions_.emplace(region->number, region);
-  offer(*region);
+  planner_.offer(region->number);
 }
 
 void BudgetLane::note_op(OpCall& call) {
@@ -220,7 +227,7 @@ bool BudgetLane::admits(const Prefetcher& prefetcher, const Prefetcher::Request&
 void BudgetLane::offer_region_of(plan::UnitId unit) {
   const Record* record = regions_.empty() ? nullptr : ledger->evictable_record(unit);
   if (const auto region = record ? kept_region_of(*record) : nullptr) {
-    offer(*region);
+    planner_.offer(region->number);
   }
 }
 
@@ -268,6 +275,9 @@ std::optional<plan::Quote> BudgetLane::quote(plan::UnitId unit) {
 }
 
 void BudgetLane::make(const plan::Move& move) {
+  if (move.kind == plan::Move::Kind::kReleaseCache) {
+    return release_cache();
+  }
   if (move.kind == plan::Move::Kind::kFinishOldestCopy) {
     return outbox_.finish_oldest();
   }

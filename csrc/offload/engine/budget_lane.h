@@ -24,7 +24,8 @@ class BudgetLane final : public Lane, private plan::Units {
   }
   // A region has made its first save on this device.
   void note_region(const std::shared_ptr<Region>& region);
-  void offer(const Region& region) {
+  void note_region_end(const Region& region) {
+    planner_.note_region_end();
     planner_.offer(region.number);
   }
   // See `spare_bytes` in offload/_room.py.
@@ -47,6 +48,7 @@ class BudgetLane final : public Lane, private plan::Units {
   void make_moves(size_t wanted_bytes, size_t working_bytes);
   void make(const plan::Move& move);
   void note_stream();
+  void release_cache();
 
   const py::object keeper_;
   const bool recomputes_;

@@ -65,7 +65,7 @@ void RegionRuns::close(bool may_stay) {
   }
   region_->close();
   if (const auto lane = std::static_pointer_cast<BudgetLane>(lane_.lock())) {
-    lane->offer(*region_);
+    lane->note_region_end(*region_);
   }
 }
 

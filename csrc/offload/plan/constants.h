@@ -15,7 +15,7 @@ constexpr double kDefaultShareOfCapacity = 0.9;
 
 // Allocated and stranded memory together aim for this share of a card. Segments are rounded up, and
 // an op may strand more before the next decision point.
-constexpr double kUsableShareOfCard = 0.97;
+constexpr double kUsableShareOfCard = 0.94;
 
 // This share of the room is kept free, because the same op does not always take the same memory.
 constexpr double kMarginShareOfRoom = 0.01;
@@ -27,6 +27,13 @@ constexpr size_t kCpuNoiseBytes = 8 << 20;
 // Room is ample while a step has filled no more than this share of it. Until a backward pass has
 // been seen, nothing more is kept, since the loss may take three times its logits at once.
 constexpr double kAmpleShareOfRoom = 0.25;
+
+// A loss holds about this many tensors of the logits' size at once.
+constexpr double kTensorsOfALoss = 3;
+
+// The allocator's cache is released after each of the first few steps. One of them is followed by
+// the optimizer's first, unless more than this many are accumulated.
+constexpr int64_t kStepsBeforeStateIsMade = 2;
 
 // After a step has run out of memory, steps of its size fill this share of what it had reached.
 constexpr double kShareAfterFailure = 0.75;

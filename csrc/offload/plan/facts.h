@@ -101,7 +101,7 @@ struct Fetch {
 };
 
 struct Move {
-  enum class Kind { kDone, kDrop, kCopy, kFinishOldestCopy, kFetch };
+  enum class Kind { kDone, kDrop, kCopy, kFinishOldestCopy, kFetch, kReleaseCache };
 
   Kind kind = Kind::kDone;
   UnitId unit = 0;

@@ -20,6 +20,7 @@ void Outlook::note_save(size_t nbytes, double forward_seconds) {
 
 void Outlook::note_plain_bytes(size_t nbytes, size_t record_bytes) {
   now_.record_bytes = std::max(now_.record_bytes, record_bytes);
+  now_.plain_bytes = nbytes;
   now_.plain_peak_bytes = std::max(now_.plain_peak_bytes, nbytes);
 }
 
@@ -31,6 +32,8 @@ void Outlook::end_step(double forward_seconds) {
   now_.cheap_bytes = now_.cheap_bytes > 0 ? now_.cheap_bytes : cheap_bytes();
   now_.forward_seconds = forward_seconds;
   rise_bytes_.add(now_.rise_bytes());
+  peak_bytes_.add(now_.plain_peak_bytes);
+  loss_bytes_.add(now_.loss_bytes());
   last_ = now_;
 }
 
@@ -94,6 +97,18 @@ size_t Outlook::plain_peak_bytes() const {
   const double grown_bytes = std::max(double(now_.base_bytes) - double(last_.base_bytes), 0.0);
   return now_.base_bytes +
          size_t(scale() * double(last_.record_bytes) + std::max(rest_bytes - grown_bytes, 0.0));
+}
+
+// The allocator still has the segments of the largest recent loss. A tensor that takes more than
+// half of one strands the rest, and one more may be split for an activation at any moment.
+size_t Outlook::loss_bytes() const {
+  const double own = scale() * double(last_.loss_bytes());
+  const double cached = std::max(own, double(loss_bytes_.get()));
+  return size_t(std::min(cached, 2 * own) + cached / kTensorsOfALoss);
+}
+
+bool Outlook::is_a_new_high() const {
+  return scale() > 1 && double(plain_peak_bytes()) >= kSameSizeShare * double(peak_bytes_.get());
 }
 
 size_t Outlook::largest_rise_bytes() const {

@@ -27,6 +27,9 @@ class Outlook {
   void note_cheap_bytes(size_t nbytes) {
     now_.cheap_bytes += nbytes;
   }
+  void note_region_end() {
+    now_.bytes_at_region_end = now_.plain_bytes;
+  }
   void end_step(double forward_seconds);
   void note_failure(size_t reached_bytes, bool could_drop_more);
 
@@ -36,6 +39,10 @@ class Outlook {
   size_t plain_peak_bytes() const;
   // The most that plain autograd would have added in any recent step, this one included.
   size_t largest_rise_bytes() const;
+  // Whether this step needs more than the last one, and about as much as any recent one.
+  bool is_a_new_high() const;
+  // How much of a card that fragments is to be left for what follows the last region.
+  size_t loss_bytes() const;
   // What costs less to recompute than to offload.
   size_t cheap_bytes() const {
     return size_t(scale() * last_.cheap_bytes);
@@ -53,7 +60,11 @@ class Outlook {
     std::vector<Total> totals;  // At each save.
     size_t base_bytes = 0, plain_peak_bytes = 0, record_bytes = 0, cheap_bytes = 0;
     double forward_seconds = 0;
+    size_t plain_bytes = 0, bytes_at_region_end = SIZE_MAX;
 
+    size_t loss_bytes() const {
+      return plain_peak_bytes - std::min(plain_peak_bytes, bytes_at_region_end);
+    }
     size_t rise_bytes() const {
       return plain_peak_bytes - base_bytes;
     }
@@ -65,7 +76,7 @@ class Outlook {
   const Total& total_then() const;
 
   Step now_, last_;
-  RecentMax<size_t, kRememberedSteps> rise_bytes_;
+  RecentMax<size_t, kRememberedSteps> rise_bytes_, peak_bytes_, loss_bytes_;
   std::vector<Failure> failures_;
 };
 

@@ -22,6 +22,7 @@ size_t plain_bytes(size_t nbytes, const Level& level) {
 
 void Planner::begin_step(const Start& start) {
   step_ = {start};
+  ++steps_;
   const auto usual_bytes = size_t(kDefaultShareOfCapacity * double(start.capacity_bytes));
   const size_t most_bytes = traits_.is_accelerator ? start.capacity_bytes : usual_bytes;
   limit_bytes_ = start.limit_bytes.value_or(usual_bytes);
@@ -52,7 +53,12 @@ void Planner::note_save(size_t nbytes) {
 }
 
 void Planner::note_region() {
-  step_.has_regions = true;
+  step_.has_regions = step_.is_in_region = true;
+}
+
+void Planner::note_region_end() {
+  step_.is_in_region = false;
+  outlook_.note_region_end();
 }
 
 // Backward takes at least as long as the forward pass did over the same ops.
@@ -74,6 +80,8 @@ void Planner::arrive(const Site& site, const Level& level, const Peak& peak) {
   learn(peak);
   temporary_bytes_.add(less_by(peak.nbytes, departed_.resident_bytes + departed_.leaving_bytes));
   step_.peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
+  const bool has_new_holes = ++points_since_drop_ < kRecentPoints;
+  unusable_bytes_ = std::min(level.stranded_bytes, has_new_holes ? unusable_bytes_ : SIZE_MAX);
   phase_ = site.phase;
   jump_ = jumps_.arrive(site);
   departed_ = level;
@@ -120,10 +128,26 @@ bool Planner::keeps_pace_with_checkpointing() const {
          !(failure && failure->allows_waiting);
 }
 
+// The default limit's last tenth is a reserve, which is better used than waited for.
+bool Planner::counts_only_what_is_known() const {
+  return keeps_pace_with_checkpointing() || (step_.has_regions && traits_.is_accelerator &&
+                                             !step_.start.limit_bytes && !outlook_.failure());
+}
+
+bool Planner::overfills_card(const Level& level, size_t nbytes) const {
+  return double(nbytes + level.stranded_bytes) >
+         kUsableShareOfCard * double(step_.start.capacity_bytes);
+}
+
 bool Planner::is_over_soft_bound(const Level& level, size_t extra_bytes) const {
   const size_t nbytes = level.used_bytes + extra_bytes;
-  return nbytes > aim_bytes() || double(nbytes + level.stranded_bytes) >
-                                     kUsableShareOfCard * double(step_.start.capacity_bytes);
+  return nbytes > aim_bytes() || overfills_card(level, nbytes);
+}
+
+bool Planner::is_over_hard_bound(const Level& level, size_t extra_bytes) const {
+  const size_t nbytes = level.used_bytes + extra_bytes;
+  return nbytes > step_.start.limit_bytes.value_or(SIZE_MAX) ||
+         nbytes + std::min(level.stranded_bytes, unusable_bytes_) > step_.start.capacity_bytes;
 }
 
 Planner::Pressure Planner::pressure(
@@ -135,11 +159,9 @@ Planner::Pressure Planner::pressure(
   const auto caution_bytes = size_t((1 - kAmpleShareOfRoom) * double(room_bytes()));
   const size_t likely_bytes =
       jump_.is_known ? jump_.likely_bytes : std::min(jump_.likely_bytes, caution_bytes);
-  if (keeps_pace_with_checkpointing()) {
-    // With no stated limit, the hard bound is the card itself.
-    const size_t hard_bytes = step_.start.limit_bytes ? limit_bytes_ : step_.start.capacity_bytes;
+  if (counts_only_what_is_known()) {
     const size_t gradient_bytes = phase_ == Phase::kBackward ? jump_.site_bytes : 0;
-    if (level.used_bytes + need(jump_.is_known ? likely_bytes : gradient_bytes) > hard_bytes) {
+    if (is_over_hard_bound(level, need(jump_.is_known ? likely_bytes : gradient_bytes))) {
       return Pressure::kHard;
     }
   } else if (is_over_soft_bound(level, need(likely_bytes))) {
@@ -147,8 +169,21 @@ Planner::Pressure Planner::pressure(
   }
   const bool is_blind = !outlook_.has_seen_a_step() && phase_ != Phase::kBackward;
   const size_t worst_bytes = is_blind ? caution_bytes : std::min(jump_.worst_bytes, caution_bytes);
-  return is_over_soft_bound(level, need(std::max(worst_bytes, likely_bytes))) ? Pressure::kSoft
-                                                                              : Pressure::kNone;
+  const bool crowds_the_loss = step_.is_in_region && level.stranded_bytes > 0 &&
+                               overfills_card(level, level.used_bytes + outlook_.loss_bytes());
+  return crowds_the_loss || is_over_soft_bound(level, need(std::max(worst_bytes, likely_bytes)))
+             ? Pressure::kSoft
+             : Pressure::kNone;
+}
+
+bool Planner::releases_cache(const Level& level) const {
+  return !step_.has_released_cache && level.stranded_bytes > 0 &&
+         (step_.no_region_fits ||
+          (outlook_.is_a_new_high() && overfills_card(level, outlook_.plain_peak_bytes())));
+}
+
+bool Planner::releases_cache_after_step() const {
+  return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
 }
 
 size_t Planner::excess_bytes() const {
@@ -170,7 +205,7 @@ bool Planner::records_ops() const {
 }
 
 bool Planner::drops_regions_at_once() const {
-  return outlook_.failure() != nullptr || room_bytes() == 0;
+  return step_.no_region_fits || outlook_.failure() != nullptr || room_bytes() == 0;
 }
 
 size_t Planner::expected_nodes() const {
@@ -240,6 +275,10 @@ double Planner::wait_seconds(const Level::Copy& copy) const {
 
 Move Planner::next_move(
     const Level& level, Units& units, size_t wanted_bytes, size_t working_bytes) {
+  if (releases_cache(level)) {
+    step_.has_released_cache = true;
+    return {Move::Kind::kReleaseCache};
+  }
   // The estimates may be off, so a copy gets as long again before the device is made to wait for
   // it.
   if (const auto& copy = level.oldest_copy;
@@ -267,22 +306,30 @@ Move Planner::relieve(const Level& level, Units& units, Pressure pressure) {
   const bool may_wait = to_drop ? knows_the_link() && (drop_price > link_seconds_per_byte_ ||
                                                        !keeps_pace_with_checkpointing())
                                 : pressure == Pressure::kHard;
+  // A small unit is dear for each byte, but dropping it may still be all that checkpointing does.
+  const double longest_wait_seconds = to_drop && keeps_pace_with_checkpointing()
+                                          ? drop_price * double(to_drop->quote.nbytes)
+                                          : INFINITY;
   step_.has_to_wait |= may_wait && !to_drop;
 
   // With no limit to hold, waiting for each write would only lose time.
   const bool is_negligible = room_bytes() == 0 && level.leaving_bytes <= margin_bytes();
   if (const auto& copy = level.oldest_copy; copy && !is_negligible) {
     const double seconds = wait_seconds(*copy);
-    if (seconds == 0 || (may_wait && seconds <= drop_price * double(copy->nbytes))) {
+    if (seconds == 0 ||
+        (may_wait &&
+         seconds <= std::min(drop_price * double(copy->nbytes), longest_wait_seconds))) {
       return finish(*copy);
     }
   }
   if (traits_.offloads && may_wait && drop_price > link_seconds_per_byte_) {
-    if (const auto to_copy = ranking_.first_to_copy(appraiser(level, units))) {
+    const auto to_copy =
+        ranking_.first_to_copy(appraiser(level, units), [](const Offer&) { return true; });
+    if (to_copy && link_seconds_per_byte_ * double(to_copy->quote.nbytes) <= longest_wait_seconds) {
       return copy(*to_copy);
     }
   }
-  return to_drop ? Move{Move::Kind::kDrop, to_drop->unit} : Move{};
+  return to_drop ? drop(*to_drop) : Move{};
 }
 
 Move Planner::copy_early(const Level& level, Units& units) {
@@ -299,7 +346,15 @@ Move Planner::copy_early(const Level& level, Units& units) {
                                 ? step_.out_seconds > step_.seconds + op_seconds_.get()
                             : step_.has_to_wait ? level.oldest_copy.has_value()
                                                 : step_.copied_bytes > 0;
-  const auto offer = is_link_busy ? std::nullopt : ranking_.first_to_copy(appraiser(level, units));
+  const auto offer = is_link_busy
+                         ? std::nullopt
+                         : ranking_.first_to_copy(appraiser(level, units), [&](const Offer& each) {
+                             // Nobody knows how long that first copy will take, so it is a small
+                             // one if a wait would matter.
+                             return knows_the_link() || outlook_.has_seen_a_step() ||
+                                    !keeps_pace_with_checkpointing() ||
+                                    each.quote.nbytes <= margin_bytes();
+                           });
   if (!offer) {
     return {};
   }
@@ -354,15 +409,28 @@ Move Planner::before_fetch(const Level& level, Units& units, const Fetch& fetch)
   // With no limit to hold, a window's worth of reads is not worth waiting for.
   const bool is_negligible =
       room_bytes() == 0 && fetch.arriving_bytes + fetch.nbytes <= margin_bytes();
-  if (is_negligible || !is_over_soft_bound(level, fetch.nbytes + reserve_bytes)) {
-    step_.in_seconds = arrives_seconds;
-    return {Move::Kind::kFetch};
+  bool starts = is_negligible || !is_over_soft_bound(level, fetch.nbytes + reserve_bytes);
+  if (!starts && is_due) {
+    const auto to_drop = step_.has_to_wait ? std::nullopt : cheapest(level, units, Pressure::kSoft);
+    if (to_drop && *to_drop->seconds_per_byte <= link_seconds_per_byte_) {
+      return drop(*to_drop);
+    }
+    // Checkpointing would have had it in memory all along.
+    starts =
+        counts_only_what_is_known() && !is_over_hard_bound(level, fetch.nbytes + reserve_bytes);
   }
-  const auto to_drop =
-      is_due && !step_.has_to_wait ? cheapest(level, units, Pressure::kSoft) : std::nullopt;
-  return to_drop && *to_drop->seconds_per_byte <= link_seconds_per_byte_
-             ? Move{Move::Kind::kDrop, to_drop->unit}
-             : Move{};
+  if (!starts) {
+    return {};
+  }
+  step_.in_seconds = arrives_seconds;
+  return {Move::Kind::kFetch};
+}
+
+Move Planner::drop(const Offer& offer) {
+  step_.no_region_fits |=
+      offer.quote.kind == Quote::Kind::kOpenRegion && !outlook_.has_seen_a_step();
+  points_since_drop_ = 0;
+  return {Move::Kind::kDrop, offer.unit};
 }
 
 Move Planner::copy(const Offer& offer) {

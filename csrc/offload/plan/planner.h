@@ -16,6 +16,19 @@
 //    there, the hard bound counts only what is known, until waiting has proved to be necessary.
 // 5. Backward prefetches what is due soon if there is room for it now, and the rest if there is
 //    also room for the largest rebuild that may come first.
+//
+// Note [A card that fragments]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// A caching allocator splits a large free segment for a small tensor, and cannot give it back while
+// that tensor lives. So what is kept for a while can strand memory for good. Three rules limit
+// that:
+//
+// - Regions never fill the room that the loss will need, even though they could be dropped in time.
+// The inputs between them would stay in the loss's segments.
+// - On a card that is short, the cache is released before a step that sets a new high, and before
+// the optimizer makes its state. That is slow, but rare.
+// - Stranded memory counts in full for the soft bound. For the hard one, the holes that drops have
+// just made do not, as they suit the next layer's tensors.
 #pragma once
 
 #include "jumps.h"
@@ -34,6 +47,7 @@ class Planner {
   void note_op(double seconds);
   void note_save(size_t nbytes);
   void note_region();
+  void note_region_end();
   // The backward pass has reached what the forward pass saved at that time.
   void note_backward_at(double forward_seconds);
   // At a decision point. `peak` is the most that was in use since the last `depart`.
@@ -65,6 +79,7 @@ class Planner {
   // `kFetch` if the prefetch is to start, `kDone` if it is to wait, or a move that makes room.
   Move before_fetch(const Level& level, Units& units, const Fetch& fetch);
 
+  bool releases_cache_after_step() const;
   bool expects_to_fit() const;
   // Whether the last call of `next_move` found memory over the hard bound, and had no move.
   bool is_stuck() const {
@@ -95,10 +110,12 @@ class Planner {
   // What is known of the step that is under way.
   struct Step {
     Start start;
-    bool has_regions = false;
+    bool has_regions = false, is_in_region = false;
     bool is_short = false;     // Memory has been over a bound.
     bool has_to_wait = false;  // It has been over the hard one with nothing to drop.
     bool could_drop_more = true;
+    bool has_released_cache = false;
+    bool no_region_fits = false;  // In what a first step may keep.
     size_t copied_bytes = 0, peak_bytes = 0;
     size_t largest_record_bytes = 0;
     // The host runs ahead of an accelerator, so these estimate the device's time: when the ops so
@@ -115,7 +132,11 @@ class Planner {
   // By how much plain autograd is forecast to pass the aim.
   size_t excess_bytes() const;
   bool keeps_pace_with_checkpointing() const;
+  bool counts_only_what_is_known() const;
   bool is_over_soft_bound(const Level& level, size_t extra_bytes) const;
+  bool is_over_hard_bound(const Level& level, size_t extra_bytes) const;
+  bool overfills_card(const Level& level, size_t nbytes) const;
+  bool releases_cache(const Level& level) const;
   Pressure pressure(const Level& level, size_t wanted_bytes, size_t working_bytes) const;
 
   Ranking::Appraise appraiser(const Level& level, Units& units);
@@ -125,6 +146,7 @@ class Planner {
 
   Move relieve(const Level& level, Units& units, Pressure pressure);
   Move copy_early(const Level& level, Units& units);
+  Move drop(const Offer& offer);
   Move copy(const Offer& offer);
   Move finish(const Level::Copy& copy);
 
@@ -136,6 +158,7 @@ class Planner {
   size_t limit_bytes_ = 0;
   double link_seconds_per_byte_ = 0;
   UnitId newest_unit_ = 0;
+  int64_t steps_ = 0;
 
   // Of the current decision point.
   Phase phase_ = Phase::kForward;
@@ -144,6 +167,8 @@ class Planner {
   Level departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.
   RecentMax<double, kRecentPoints> op_seconds_;
+  size_t unusable_bytes_ = 0;  // Stranded, and not by a recent drop.
+  size_t points_since_drop_ = kRecentPoints;
 };
 
 }  // namespace tse::plan

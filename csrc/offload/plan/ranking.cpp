@@ -74,8 +74,8 @@ std::optional<Offer> Ranking::first_to_drop(const Appraise& appraise, const Filt
   return first_in(drop_order_, appraise, accepts);
 }
 
-std::optional<Offer> Ranking::first_to_copy(const Appraise& appraise) {
-  return first_in(copy_order_, appraise, [](const Offer&) { return true; });
+std::optional<Offer> Ranking::first_to_copy(const Appraise& appraise, const Filter& accepts) {
+  return first_in(copy_order_, appraise, accepts);
 }
 
 }  // namespace tse::plan

@@ -34,7 +34,7 @@ class Ranking {
   }
 
   std::optional<Offer> first_to_drop(const Appraise& appraise, const Filter& accepts);
-  std::optional<Offer> first_to_copy(const Appraise& appraise);
+  std::optional<Offer> first_to_copy(const Appraise& appraise, const Filter& accepts);
 
  private:
   using Order = std::set<std::pair<int, UnitId>>;
