@@ -63,10 +63,10 @@ void Prefetcher::expect(Record& record) {
 
 void Prefetcher::advance_to(size_t place, size_t nodes) {
   place = progress_->place = std::max(progress_->place, place);
-  Records passed;
+  Records unexpected;
   for (; !uses_.empty() && uses_.begin()->first < place; uses_.erase(uses_.begin())) {
     if (auto record = uses_.begin()->second.record.lock()) {
-      passed.push_back(std::move(record));
+      unexpected.push_back(std::move(record));
     }
   }
   size_t horizon = nodes == SIZE_MAX ? SIZE_MAX : place;
@@ -81,7 +81,12 @@ void Prefetcher::advance_to(size_t place, size_t nodes) {
       expect(*record);
     }
   }
-  for (const auto& record : passed) {
+  for (auto use = uses_.upper_bound(horizon); use != uses_.end() && use->first <= before; ++use) {
+    if (auto record = use->second.record.lock()) {
+      unexpected.push_back(std::move(record));
+    }
+  }
+  for (const auto& record : unexpected) {
     if (record->state() == State::kExpected && !record->is_claimed()) {
       record->settle();
     }

@@ -22,8 +22,8 @@ class Prefetcher {
 
   // The node at this place will read the record, although it had not saved it when the pass began.
   void add_use(size_t place, const std::shared_ptr<Record>& record, Ledger::Occasion occasion);
-  // The pass has reached this place. What the next `nodes` nodes read is not to leave,
-  // and SIZE_MAX means all of them.
+  // The pass has reached this place, unless it is past it. What the next `nodes` nodes read is not
+  // to leave, and SIZE_MAX means all of them.
   void advance_to(size_t place, size_t nodes);
   void finish() {
     advance_to(SIZE_MAX, 0);

@@ -138,9 +138,10 @@ void BudgetLane::note_op(OpCall& call) {
   costs_.start();
 }
 
-void BudgetLane::advance(Prefetcher& prefetcher, size_t place) {
-  prefetcher.advance_to(place, planner_.expected_nodes());
-  planner_.note_backward_at(prefetcher.forward_seconds());
+void BudgetLane::advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) {
+  prefetcher_ = prefetcher;
+  prefetcher->advance_to(place, planner_.expected_nodes());
+  planner_.note_backward_at(prefetcher->forward_seconds());
 }
 
 void BudgetLane::on_arrival(const plan::Site& site, const plan::Peak& peak) {
@@ -181,11 +182,18 @@ void BudgetLane::balance(Phase phase, const Records& wanted) {
 void BudgetLane::make_moves(size_t wanted_bytes, size_t working_bytes) {
   for (;;) {
     offer_units(/*all=*/false);
+    const size_t expected_nodes = planner_.expected_nodes();
     const plan::Move move = planner_.next_move(level(), *this, wanted_bytes, working_bytes);
-    if (move.kind == plan::Move::Kind::kDone) {
+    const auto prefetcher =
+        planner_.expected_nodes() < expected_nodes ? prefetcher_.lock() : nullptr;
+    if (move.kind != plan::Move::Kind::kDone) {
+      make(move);
+    } else if (!prefetcher) {
       break;
     }
-    make(move);
+    if (prefetcher) {
+      prefetcher->advance_to(0, planner_.expected_nodes());
+    }
   }
   if (!tier && planner_.is_stuck()) {
     Journal::note_stuck(*ledger);

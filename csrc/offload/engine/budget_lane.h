@@ -18,7 +18,7 @@ class BudgetLane final : public Lane, private plan::Units {
   void begin_block() override;
   void note_save(Record* record, size_t nbytes) override;
   void note_op(OpCall& call) override;
-  void advance(Prefetcher& prefetcher, size_t place) override;
+  void advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) override;
   double forward_seconds() const override {
     return planner_.forward_seconds();
   }
@@ -57,6 +57,7 @@ class BudgetLane final : public Lane, private plan::Units {
   Costs costs_;
   DrawCounts draw_counts_;
   std::map<plan::UnitId, std::weak_ptr<Region>> regions_;
+  std::weak_ptr<Prefetcher> prefetcher_;  // Of the running backward pass.
   const int64_t frees_before_ = WriteWatch::frees();
   int64_t failures_before_step_ = 0;
   c10::SmallVector<c10::Stream, 2> streams_;  // Those that the live graphs were made on.

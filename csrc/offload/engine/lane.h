@@ -34,7 +34,7 @@ class Lane {
   // `scans` is how many more long-lived storages to look at than usual.
   void decide(const plan::Site& site, const Records& wanted = {}, size_t scans = 0);
   // These come before and after a read in a backward pass, which is at this place in its order.
-  virtual void advance(Prefetcher& prefetcher, size_t place) = 0;
+  virtual void advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) = 0;
   void prefetch(Prefetcher& prefetcher);
   void end_pass();
   // Returns when all that may leave has left.

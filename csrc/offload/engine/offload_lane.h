@@ -15,8 +15,8 @@ class OffloadLane final : public Lane {
     balance(Phase::kForward, {});  // What the last block left should not add to this one's peak.
   }
 
-  void advance(Prefetcher& prefetcher, size_t place) override {
-    prefetcher.advance_to(place, SIZE_MAX);
+  void advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) override {
+    prefetcher->advance_to(place, SIZE_MAX);
   }
 
  private:

@@ -163,7 +163,7 @@ at::Tensor Engine::unpack(const Packed& packed) {
   if (prefetcher) {
     const auto node = torch::autograd::get_current_node();
     const auto place = node ? pass->order.find(compat::key_of(*node)) : pass->order.end();
-    lane->advance(*prefetcher, place == pass->order.end() ? 0 : place->second);
+    lane->advance(prefetcher, place == pass->order.end() ? 0 : place->second);
     const uint64_t name = packed.site.name + uint64_t(compat::lasting_name(node.get()));
     lane->decide({Phase::kBackward, name, packed.site.nbytes}, packed.records());
     lane->journal->note_read(

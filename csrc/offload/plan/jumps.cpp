@@ -66,14 +66,19 @@ void Jumps::remember(Memories& memories, Peak jump) {
   const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
   const auto scaled = [&](size_t nbytes) { return size_t(std::ceil(double(nbytes) * scale)); };
   jump = {scaled(jump.nbytes), scaled(jump.certain_bytes), scaled(jump.loose_bytes)};
-  if (Peak& exact = memory->exact;
-      jump.certain_bytes == jump.nbytes && jump.loose_bytes >= exact.loose_bytes) {
-    exact = {std::max(jump.nbytes, exact.nbytes), 0, jump.loose_bytes};
-    for (size_t* bound : {&memory->bound_bytes, &memory->earlier_bound_bytes}) {
-      *bound = *bound <= exact.loose_bytes ? 0 : *bound;
-    }
-  } else if (jump.loose_bytes <= exact.loose_bytes) {
-    jump.nbytes = jump.certain_bytes = std::clamp(exact.nbytes, jump.certain_bytes, jump.nbytes);
+  Peak& best = memory->best_known;
+  if (jump.loose_bytes == best.loose_bytes) {
+    best.certain_bytes = std::max(best.certain_bytes, jump.certain_bytes);
+    best.nbytes = std::max(std::min(best.nbytes, jump.nbytes), best.certain_bytes);
+  } else if (jump.loose_bytes > best.loose_bytes) {
+    best = {
+        std::max(jump.nbytes, best.certain_bytes),
+        std::max(jump.certain_bytes, best.certain_bytes),
+        jump.loose_bytes};
+  }
+  jump.nbytes = std::clamp(best.nbytes, jump.certain_bytes, jump.nbytes);
+  for (size_t* bound : {&memory->bound_bytes, &memory->earlier_bound_bytes}) {
+    *bound = std::min(*bound, best.nbytes);
   }
   memory->jump_bytes = std::max({memory->jump_bytes, jump.certain_bytes, size_t(1)});
   if (std::exchange(memory->step, steps_) != steps_) {

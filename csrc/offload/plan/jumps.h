@@ -36,7 +36,9 @@ class Jumps {
     // the latest step count, and of the one before it until that is over.
     size_t bound_bytes = 0, earlier_bound_bytes = 0;
     int64_t step = 0;
-    Peak exact{};  // A jump that allocates no more than this one did is taken to be no higher.
+    // Of the jumps that allocated the most. Those are taken to be alike, so the tightest bound on
+    // any of them holds for all, and for those that allocate less.
+    Peak best_known{};
   };
 
   using Memories = std::vector<Memory>;

@@ -399,7 +399,10 @@ bool Planner::is_time_for(const Fetch& fetch) const {
 Move Planner::before_fetch(const Level& level, Units& units, const Fetch& fetch) {
   const double arrives_seconds =
       std::max(step_.in_seconds, step_.seconds) + link_seconds_per_byte_ * double(fetch.nbytes);
-  const bool is_due = fetch.is_expected || arrives_seconds - step_.seconds >= fetch.seconds_ahead;
+  // The second runs of dropped regions give the link more time.
+  const double pace = 1 + step_.second_run_seconds / std::max(step_.forward_seconds, 1e-30);
+  const bool is_due =
+      fetch.is_expected || arrives_seconds - step_.seconds >= pace * fetch.seconds_ahead;
   const size_t temporary_bytes =
       less_by(level.used_bytes, level.resident_bytes + level.leaving_bytes);
   const size_t more_temporary_bytes =
@@ -429,6 +432,8 @@ Move Planner::before_fetch(const Level& level, Units& units, const Fetch& fetch)
 Move Planner::drop(const Offer& offer) {
   step_.no_region_fits |=
       offer.quote.kind == Quote::Kind::kOpenRegion && !outlook_.has_seen_a_step();
+  step_.second_run_seconds +=
+      offer.quote.kind == Quote::Kind::kRegion ? *offer.quote.rebuild_seconds : 0;
   points_since_drop_ = 0;
   return {Move::Kind::kDrop, offer.unit};
 }

@@ -121,7 +121,7 @@ class Planner {
     // The host runs ahead of an accelerator, so these estimate the device's time: when the ops so
     // far will have run, and the copies out and in.
     double seconds = 0, out_seconds = 0, in_seconds = 0;
-    double forward_seconds = 0;
+    double forward_seconds = 0, second_run_seconds = 0;
     std::optional<double> backward_at_seconds{};
   };
 

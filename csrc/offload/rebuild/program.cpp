@@ -62,6 +62,17 @@ bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t d
   return true;
 }
 
+// Such a program would hold its sources in memory after their region had been dropped.
+bool outlives_a_region(const Record& record, const Draft& draft) {
+  const auto has_region = [](const Record& each) {
+    return each.attached<Lineage>()->region() != nullptr;
+  };
+  return !has_region(record) &&
+         std::any_of(draft.sources.begin(), draft.sources.end(), [&](const auto& source) {
+           return has_region(*source);
+         });
+}
+
 class Program final : public Rebuilder {
  public:
   Program(const Record& record, Draft draft)
@@ -292,7 +303,7 @@ std::optional<plan::Quote> Replay::quote() {
     quote.kind = plan::Quote::Kind::kReturned;
     quote.rebuild_seconds = record->rebuilder()->seconds();
     add_unneeded_sources(quote, record->rebuilder()->sources());
-  } else if ((draft_ = draft_program(*record))) {
+  } else if ((draft_ = draft_program(*record)) && !outlives_a_region(*record, *draft_)) {
     quote.rebuild_seconds = draft_->seconds;
     quote.chain = draft_->chain;
     quote.dependents = record->attached<Lineage>()->dependents();
