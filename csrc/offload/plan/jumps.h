@@ -30,8 +30,8 @@ class Jumps {
   // The jumps after one run of sites, at about one size.
   struct Memory {
     size_t site_bytes;
-    size_t jump_bytes = 0,
-           earlier_jump_bytes = 0;  // For certain, in this span of steps and the last.
+    // For certain, in this span of steps and in the last.
+    size_t jump_bytes = 0, earlier_jump_bytes = 0;
     // A bound from above is loose in a step that stays far below an earlier peak. So only those of
     // the latest step count, and of the one before it until that is over.
     size_t bound_bytes = 0, earlier_bound_bytes = 0;

@@ -279,8 +279,7 @@ Move Planner::next_move(
     step_.has_released_cache = true;
     return {Move::Kind::kReleaseCache};
   }
-  // The estimates may be off, so a copy gets as long again before the device is made to wait for
-  // it.
+  // The estimates may be off, so a copy gets as long again before the device waits for it.
   if (const auto& copy = level.oldest_copy;
       copy && traits_.is_accelerator &&
       copy->due_seconds + link_seconds_per_byte_ * double(copy->nbytes) <= step_.seconds) {

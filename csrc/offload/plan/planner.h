@@ -20,15 +20,14 @@
 // Note [A card that fragments]
 // ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 // A caching allocator splits a large free segment for a small tensor, and cannot give it back while
-// that tensor lives. So what is kept for a while can strand memory for good. Three rules limit
-// that:
+// that tensor lives. So what is kept for a while can strand memory for good. These rules limit it:
 //
 // - Regions never fill the room that the loss will need, even though they could be dropped in time.
-// The inputs between them would stay in the loss's segments.
+//   The inputs between them would stay in the loss's segments.
 // - On a card that is short, the cache is released before a step that sets a new high, and before
-// the optimizer makes its state. That is slow, but rare.
+//   the optimizer makes its state. That is slow, but rare.
 // - Stranded memory counts in full for the soft bound. For the hard one, the holes that drops have
-// just made do not, as they suit the next layer's tensors.
+//   just made do not, as they suit the next layer's tensors.
 #pragma once
 
 #include "jumps.h"
