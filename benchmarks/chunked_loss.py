@@ -20,11 +20,11 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from torch_storage_ext._comparison.arguments import positive
-from torch_storage_ext._comparison.language import DEFAULT_MODEL, silence_transformers, with_lora
-from torch_storage_ext._comparison.results import MIB
-from torch_storage_ext._comparison.turns import WARM_UP_STEPS
 
+from comparison.arguments import positive
+from comparison.language import DEFAULT_MODEL, silence_transformers, with_lora
+from comparison.results import MIB
+from comparison.turns import WARM_UP_STEPS
 from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
 
 TRAINERS = ["Trainer", "SFTTrainer"]

@@ -1,10 +1,10 @@
 """Peak memory and step time on the CPU: budgets and offloading, beside their peers.
 
     python benchmarks/cpu.py [--workloads smollm2 gpt2 ...] [--threads 1 2] [--modes ...]
-        [--limits 0.3 ...] [--recompute-limits 0.55 ...] [--json FILE]
+        [--limits 0.3 ...] [--recompute-limits 0.55 ...] [--checkpointing on off] [--json FILE]
     python benchmarks/cpu.py --show FILE
 
-Plain training, checkpointing, and checkpointing over the block pool are the usual baselines. Sizes
+Plain training, checkpointing, and checkpointing over the block pool are the baselines. Sizes
 are in MiB above the loaded model. The peak is the highest of all steps, the first included. The
 other columns are medians over the timed steps, each of which is a fourth step or later.
 """
@@ -38,7 +38,7 @@ def main():
     add("--threads", nargs="+", type=positive, default=[1, 2])
     add("--rounds", type=positive, default=7, help="turns for each mode")
     add("--timed-steps", type=positive, default=1, help="in each turn")
-    add("--no-checkpointing", action="store_true", help="leave those two baselines out")
+    add("--checkpointing", nargs="+", choices=["on", "off"], default=["on"], help="in a budget")
     add("--json", metavar="FILE", help="append each comparison to this file, as a line of JSON")
     add("--show", metavar="FILE", help="print the tables of such a file, and measure nothing")
     options = parser.parse_args()
@@ -53,11 +53,13 @@ def main():
             print_run(run)
         return
 
-    modes = [
-        *(MODES[name] for name in options.modes),
-        *(budget_mode(limit) for limit in options.limits),
-        *(budget_mode(limit, offload=False) for limit in options.recompute_limits),
-    ]
+    modes = [MODES[name] for name in options.modes]
+    for setting in options.checkpointing:
+        for offload, limits in [(True, options.limits), (False, options.recompute_limits)]:
+            modes += [
+                budget_mode(limit, offload=offload, checkpointing=setting == "on")
+                for limit in limits
+            ]
     for name in options.workloads:
         for threads in options.threads:
             results = compare(
@@ -66,7 +68,6 @@ def main():
                 rounds=options.rounds,
                 timed_steps=options.timed_steps,
                 threads=threads,
-                with_checkpointing=not options.no_checkpointing,
             )
             run = Run(name, threads, torch.__version__, results)
             if options.json:

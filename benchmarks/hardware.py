@@ -1,7 +1,9 @@
 """What the accelerator benchmarks share: the device that they run on, and TRL's offloader."""
 
 import argparse
+import contextlib
 import importlib.util
+import os
 import sys
 import time
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test"))
 
 import sim_device
+from sim_device import llama
 
 
 class Hardware:
@@ -29,6 +32,10 @@ class Hardware:
             name = torch.get_device_module(self.device).get_device_name()
         return f"{name}, torch {torch.__version__}"
 
+    def h100(self, link_gb_per_second=50):
+        """A block in which the simulated device is an H100 in miniature. A real one is itself."""
+        return llama.h100(link_gb_per_second) if self.simulated else contextlib.nullcontext()
+
     def finished_at(self):
         """Waits for the device, and returns the time in seconds."""
         torch.accelerator.synchronize()
@@ -40,6 +47,13 @@ class Hardware:
 
     def take_race_reports(self):
         return sim_device.take_reports() if self.simulated else []
+
+
+def make_deterministic():
+    """Otherwise a GPU's attention gives other bits at each run, even in plain training."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
 
 
 def has_trl():

@@ -32,7 +32,7 @@ def outcome(workload, mode, cap_bytes, uncapped, allowed_bytes=None):
     with ModeProcess(workload, mode, allowed_bytes=allowed_bytes) as process:
         process.submit(cap_memory, cap_bytes).result()
         try:
-            # A budget's first step runs in the least memory. Only the second fills its limit.
+            # A budget's first step is cautious. Only the second fills its limit.
             steps = process.take_turn(1 if allowed_bytes is None else 2)
         except (RuntimeError, MemoryError, BrokenProcessPool) as error:
             return f"died: {str(error).rpartition('DefaultCPUAllocator: ')[2].split('.')[0]}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+import torch_storage_ext as tse
 from hardware import Hardware
 from sim_device import llama, stacks
 
@@ -49,10 +50,11 @@ class StackBench:
         self.plain = self.measure(contextlib.nullcontext(), checkpointing=False, steps=1)
         self.checkpointing = self.measure(contextlib.nullcontext(), checkpointing=True, steps=1)
 
-    def measure(self, context, *, checkpointing, steps):
+    def measure(self, context, *, checkpointing, steps, **options):
+        """`options` are for torch's `checkpoint`."""
         gc.collect()  # What the previous mode left would count in this one's peak.
         torch.accelerator.empty_cache()
-        self.stack.set_checkpointing(checkpointing)
+        self.stack.set_checkpointing(checkpointing, **options)
         peaks, times, problems = [], [], set()
         for _ in range(steps):
             before = self._totals(context)
@@ -64,6 +66,10 @@ class StackBench:
                 problems.add("the gradients differ")
         problems.update(self.hardware.take_race_reports()[:3])
         return Run(max(peaks), times[0], times[-1], *moved, sorted(problems))
+
+    def budget(self, nbytes, **settings):
+        """A budget that has `nbytes` above the weights and gradients."""
+        return tse.MemoryBudget(self.resident_bytes + int(nbytes), **self.settings, **settings)
 
     def _step(self, context):
         self.stack.model.zero_grad(set_to_none=False)

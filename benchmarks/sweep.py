@@ -12,7 +12,6 @@ import argparse
 import json
 import sys
 
-import torch_storage_ext as tse
 from comparison.arguments import positive, share
 from hardware import Hardware, print_heading, print_row
 from sim_device import llama
@@ -34,7 +33,7 @@ def sweep(bench, options):
     for link in options.links:
         for setting in options.checkpointing:
             for name, nbytes in limits(bench, options):
-                budget = tse.MemoryBudget(bench.resident_bytes + nbytes, **bench.settings)
+                budget = bench.budget(nbytes)
                 with llama.h100(link):
                     run = bench.measure(budget, checkpointing=setting == "on", steps=options.steps)
                 yield {

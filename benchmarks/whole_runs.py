@@ -11,7 +11,6 @@ trains with it off. A real accelerator gets its capacity from a memory fraction.
 import contextlib
 import functools
 import gc
-import os
 import random
 import sys
 import warnings
@@ -21,7 +20,14 @@ import torch
 
 import torch_storage_ext as tse
 from comparison.arguments import positive
-from hardware import Hardware, argument_parser, print_heading, print_row, sim_device
+from hardware import (
+    Hardware,
+    argument_parser,
+    make_deterministic,
+    print_heading,
+    print_row,
+    sim_device,
+)
 from sim_device import llama, stacks
 
 STACKS = ["plain", "lora", "fused", "qlora", "qlora_fused", "experts", "long", "vocabulary"]
@@ -52,7 +58,7 @@ class Job:
         self.layers, self.link = choose.randint(3, 6), choose.choice(LINKS)
         self.accumulation = choose.choice([1, 1, 2])
         torch.manual_seed(seed)
-        with self._miniature():
+        with self.hardware.h100(self.link):
             self.stack = stacks.STACKS[self.name](hardware.device, self.layers, scale)
         self.start = {name: each.cpu() for name, each in self.stack.model.state_dict().items()}
         longest = min(self.stack.length * 3 // 2, 16_384 // scale)
@@ -74,7 +80,11 @@ class Job:
         torch.accelerator.reset_peak_memory_stats()
         settings = {"min_bytes": llama.MIN_BYTES} if self.hardware.simulated else {}
         context = tse.MemoryBudget(**settings) if budget else contextlib.nullcontext()
-        with self._miniature(), self._card(capacity), contextlib.suppress(torch.OutOfMemoryError):
+        with (
+            self.hardware.h100(self.link),
+            self._card(capacity),
+            contextlib.suppress(torch.OutOfMemoryError),
+        ):
             return self._train(context)
         return None
 
@@ -96,9 +106,6 @@ class Job:
             torch.accelerator.max_memory_reserved(),
             [each.detach().cpu().view(torch.uint8) for each in trained],
         )
-
-    def _miniature(self):
-        return llama.h100(self.link) if self.hardware.simulated else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _card(self, nbytes):
@@ -155,10 +162,7 @@ def main():
     parser.add_argument("--cards", type=positive, default=3, help="for each seed")
     options = parser.parse_args()
 
-    # Otherwise a GPU's attention gives other bits at each run, even in plain training.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    make_deterministic()
     warnings.filterwarnings("ignore", "MemoryBudget could not keep")
 
     hardware, count, problems = Hardware(options.sim_device), 0, []

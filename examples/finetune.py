@@ -24,6 +24,7 @@ try:
     from comparison.arguments import positive
     from comparison.language import (
         DEFAULT_MODEL,
+        checkpoint_layers,
         language_loss,
         load_model,
         lora_workload,
@@ -64,11 +65,12 @@ def tight_budget(model, batch):
         loss = language_loss(model, batch)
     loss.backward()
     model.zero_grad()
-    activation_bytes = least.stats.bytes_offloaded + least.stats.bytes_recomputed
+    report = least.report()
+    activation_bytes = report.plain_peak_bytes - report.peak_bytes
     # AdamW keeps two numbers for each trainable one.
     optimizer_bytes = 2 * sum(p.nbytes for p in model.parameters() if p.requires_grad)
     # The last term is for the code and the small objects that training has yet to bring in.
-    limit_bytes = least.report().peak_bytes + activation_bytes // 4 + optimizer_bytes + 32 * MIB
+    limit_bytes = report.peak_bytes + activation_bytes // 4 + optimizer_bytes + 32 * MIB
     limit = f"{limit_bytes // MIB}MiB"
     print(f"Using --memory {limit}, which holds about a quarter of the activations", flush=True)
     return tse.MemoryBudget(limit)
@@ -125,6 +127,7 @@ def main():
     batches = torch.tensor(tokens).unfold(0, length, length).unsqueeze(1)
     print(f"Training on {len(batches)} sequence(s) of {length} tokens", flush=True)
     model = with_lora(model)
+    checkpoint_layers(model)  # It stays on. The budget decides which layers run again.
     train(model, batches, options.steps, options.memory or tight_budget(model, batches[0]))
     del model
 

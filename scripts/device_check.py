@@ -2,7 +2,7 @@
 
     make device-check
 
-It installs nothing, needs no network, and ends within eight minutes. Each stage has a process of
+It installs nothing, needs no network, and ends within ten minutes. Each stage has a process of
 its own, so a failure or a crash in one does not lose the others.
 """
 
@@ -44,6 +44,8 @@ def plan(simulated, quick):
     tests += ["-k", "test_storage.py"] if quick else ["-n", str(min(4, os.cpu_count()))]
     memory = ["benchmarks/accelerator.py", *device]
     host = ["benchmarks/host_cost.py", *device]
+    runs = ["benchmarks/whole_runs.py", *device, "--cards", "1", "--seeds", "1"]
+    runs += ["2" if quick else "4"]
     if quick:
         memory += ["--layers", "1", "--links", "50"]
         host += ["--rounds", "3"]
@@ -52,6 +54,7 @@ def plan(simulated, quick):
         Stage("Device tests", tests, 270),
         Stage("Memory against time", memory, 435, prints_markdown=True),
         Stage("The host's cost", host, 470, prints_markdown=True),
+        Stage("Whole runs on a small card", runs, 590, prints_markdown=True),
     ]
 
 

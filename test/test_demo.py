@@ -95,7 +95,7 @@ def test_demo_falls_back_to_random_weights_and_names_bad_input(tmp_path):
 
 def test_a_stored_table_takes_peak_and_gradients_from_all_steps_and_time_from_timed_ones(tmp_path):
     def step(peak_mib, seconds, digest="same"):
-        return Step(peak_mib * MIB, seconds, 0.0, 0, 3 * MIB, 5 * MIB, digest)
+        return Step(peak_mib * MIB, seconds, 0.0, 0, 0, 3 * MIB, 5 * MIB, digest)
 
     plain = Series(PLAIN, None, [step(100, 9)], [step(80, 2)])
     budget = Series(budget_mode(0.5), 50 * MIB, [step(60, 90, "other")], [step(20, 3)])

@@ -62,11 +62,11 @@ def test_device_check_passes_without_the_optional_packages(bare_python, tmp_path
     report = output.read_text() if output.exists() else ""
     assert process.returncode == 0, process.stderr + report
     assert report.startswith("# Device check: The SIMULATED device")
-    assert len(re.findall(r"^## .*: passed", report, re.MULTILINE)) == 4
+    assert len(re.findall(r"^## .*: passed", report, re.MULTILINE)) == 5
     assert re.search(r"^\d+ passed", report, re.MULTILINE)
     assert "expecttest is not installed" in report
     assert report.count("Left out, as trl is not installed") == 2
-    for mode in ("Checkpointing", "Selective checkpointing", "`save_on_cpu`"):
+    for mode in ("Checkpointing", "Selective checkpointing", "`MemoryBudget`", "`save_on_cpu`"):
         assert re.search(rf"^\| {mode} \|.*\| identical \|$", report, re.MULTILINE)
     assert "| Two bare copies |" in report
 

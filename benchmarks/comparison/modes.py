@@ -34,9 +34,12 @@ class Mode(NamedTuple):
         return tse.ActivationOffloader(host_bytes=host_bytes, **self.settings)
 
 
-def budget_mode(share: float, *, offload: bool = True) -> Mode:
-    name = f"budget {share:.2f}x" + ("" if offload else ", offload=False")
-    return Mode(name, settings={"offload": offload}, share=share)
+def budget_mode(share: float, *, offload: bool = True, checkpointing: bool = True) -> Mode:
+    name = f"budget {share:.2f}x"
+    name += ("" if offload else ", offload=False") + (
+        "" if checkpointing else ", checkpointing off"
+    )
+    return Mode(name, checkpointing, {"offload": offload}, share)
 
 
 # No storage is this large, so such an offloader does nothing but turn on the block pool.

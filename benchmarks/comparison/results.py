@@ -15,9 +15,10 @@ class Step(NamedTuple):
     peak_bytes: int  # Resident memory above the loaded model.
     seconds: float
     system_share: float  # The process's time in the kernel, divided by (seconds * threads).
+    page_faults: int  # The minor ones. Unlike times, they do not drift.
     page_cache_bytes: int  # How much the machine's page cache grew during the forward pass.
     written_bytes: int
-    recomputed_bytes: int  # What a budget recomputed. Checkpointing's work is not counted.
+    recomputed_bytes: int  # What a budget recomputed.
     gradient_digest: str
 
 
@@ -50,7 +51,7 @@ class Series:
 
 
 def table(results: list[Series], *, system: bool = False) -> str:
-    """A Markdown table, in MiB. `system` adds columns for kernel time and the page cache."""
+    """A Markdown table, in MiB. `system` adds columns for the kernel's work."""
     cells = [_cells(series, results[0], system) for series in results]
     rows = [list(cells[0]), *(list(row.values()) for row in cells)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -65,6 +66,7 @@ def _cells(series: Series, plain: Series, system: bool) -> dict[str, str]:
     limit = series.limit_bytes
     is_over = limit is not None and series.peak_bytes > limit
     recomputed = series.steady("recomputed_bytes")
+    reruns_all = series.mode.checkpointing and limit is None
     cells = {
         "mode": series.mode.name,
         "limit": "" if limit is None else f"{limit / MIB:.0f}" + " OVER" * is_over,
@@ -72,10 +74,11 @@ def _cells(series: Series, plain: Series, system: bool) -> dict[str, str]:
         "steady peak": memory(series.steady("peak_bytes"), plain.steady("peak_bytes")),
         "step": f"{series.steady('seconds'):.2f} s ({series.time_against(plain):.2f}x)",
         "written": f"{series.steady('written_bytes') / MIB:.0f}",
-        "recomputed": "layers" if series.mode.checkpointing else f"{recomputed / MIB:.0f}",
+        "recomputed": "layers" if reruns_all else f"{recomputed / MIB:.0f}",
     }
     if system:
         cells["system"] = f"{series.steady('system_share'):.1%}"
+        cells["page faults"] = f"{series.steady('page_faults'):,.0f}"
         cells["page cache"] = f"{series.steady('page_cache_bytes') / MIB:.0f}"
     is_identical = len(series.digests | plain.digests) == 1
     return {**cells, "gradients": "identical" if is_identical else "DIFFERENT"}

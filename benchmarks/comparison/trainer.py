@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import hashlib
-import os
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -66,20 +66,24 @@ class Trainer:
         torch.manual_seed(0)
         _reset_peak_rss()
         cached, totals = _page_cache_bytes(), self._totals()
-        system_seconds, began = os.times().system, time.perf_counter()
+        before, began = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
         with self._hooks or contextlib.nullcontext():
             loss = self._workload.compute_loss()
         cached = _page_cache_bytes() - cached
         loss.backward()
         seconds = time.perf_counter() - began
-        system_share = (os.times().system - system_seconds) / (seconds * torch.get_num_threads())
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        system_share = (after.ru_stime - before.ru_stime) / (seconds * torch.get_num_threads())
+        faults = after.ru_minflt - before.ru_minflt
         peak = _peak_rss() - self._loaded_bytes
         digest = hashlib.sha256()
         for parameter in model.parameters():
             if parameter.grad is not None:
                 digest.update(parameter.grad.contiguous().numpy().data)
         written, recomputed = (new - old for old, new in zip(totals, self._totals(), strict=True))
-        return Step(peak, seconds, system_share, cached, written, recomputed, digest.hexdigest())
+        return Step(
+            peak, seconds, system_share, faults, cached, written, recomputed, digest.hexdigest()
+        )
 
     def _totals(self) -> tuple[int, int]:
         if self._hooks is None:
@@ -95,8 +99,6 @@ def _reset_peak_rss() -> None:
 def _peak_rss() -> int:
     if sys.platform == "linux":
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS cannot reset this peak.
 
 

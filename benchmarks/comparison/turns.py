@@ -15,7 +15,7 @@ from comparison.modes import BASELINES, PLAIN, Mode
 from comparison.results import Series, Step
 from comparison.trainer import Trainer, Workload
 
-# A budget's first step runs in the least memory, and the block pool needs two more steps to settle.
+# A budget's first step is cautious, and the block pool needs two more steps to settle.
 WARM_UP_STEPS = 3
 
 _trainer: Trainer
@@ -58,7 +58,6 @@ def compare(
     rounds: int,
     timed_steps: int = 1,
     threads: int | None = None,
-    with_checkpointing: bool = True,
 ) -> list[Series]:
     """Measures the baselines and `modes`. In a round, every mode takes `timed_steps` in its turn.
 
@@ -68,8 +67,7 @@ def compare(
 
     Plain training goes first, because the budgets' limits are shares of its first turn's peak.
     """
-    baselines = BASELINES if with_checkpointing else [PLAIN]
-    chosen = list({mode.name: mode for mode in [*baselines, *modes]}.values())
+    chosen = list({mode.name: mode for mode in [*BASELINES, *modes]}.values())
     turns = [(number, mode) for number in range(rounds) for mode in chosen]
     results: dict[str, Series] = {}
     processes: dict[str, ModeProcess] = {}

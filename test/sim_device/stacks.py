@@ -37,13 +37,13 @@ class Stack:
     def loss(self, tokens):
         return llama.llama_loss(self.model, tokens)
 
-    def set_checkpointing(self, enabled):
+    def set_checkpointing(self, enabled, **options):
         """Switches transformers' own checkpointing of each layer, which is not reentrant."""
         model = self.model
         renamed = hasattr(model, "activation_checkpointing_enable")
         prefix = "activation_checkpointing" if renamed else "gradient_checkpointing"
         if enabled:
-            getattr(model, f"{prefix}_enable")({"use_reentrant": False})
+            getattr(model, f"{prefix}_enable")({"use_reentrant": False, **options})
             # Only the reentrant kind needs these gradients. With them, the step would do more work.
             model.disable_input_require_grads()
         else:
