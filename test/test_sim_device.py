@@ -106,7 +106,10 @@ class TestRaceDetector:
         del source
         early = filled()
         stream.synchronize()
-        assert early.data_ptr() != address == filled().data_ptr()
+        # Free blocks that earlier tests left may be handed out first.
+        later = [filled() for _ in range(64)]
+        assert early.data_ptr() != address
+        assert any(each.data_ptr() <= address < each.data_ptr() + each.nbytes for each in later)
         assert sim_device.take_reports() == []
 
     def test_writing_a_block_that_its_last_user_may_still_hold_is_reported(self):

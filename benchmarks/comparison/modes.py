@@ -36,9 +36,7 @@ class Mode(NamedTuple):
 
 def budget_mode(share: float, *, offload: bool = True, checkpointing: bool = True) -> Mode:
     name = f"budget {share:.2f}x"
-    name += ("" if offload else ", offload=False") + (
-        "" if checkpointing else ", checkpointing off"
-    )
+    name += ", offload=False" * (not offload) + ", checkpointing off" * (not checkpointing)
     return Mode(name, checkpointing, {"offload": offload}, share)
 
 

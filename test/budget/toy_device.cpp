@@ -109,8 +109,8 @@ class Device final : public Units {
 
   void decide(const Site& site, size_t wanted_bytes) {
     planner_.arrive(site, level(), take_peak());
-    for (Move move; (move = planner_.next_move(level(), *this, wanted_bytes, 0)).kind !=
-                    Move::Kind::kDone;) {
+    for (Move move;
+         (move = planner_.next_move(level(), *this, wanted_bytes, 0)).kind != Move::Kind::kDone;) {
       make(move);
     }
     planner_.depart(level());

@@ -241,6 +241,7 @@ def transformer_step(context, model, tokens):
 
 @pytest.mark.sim
 def test_steady_step_is_small_overlapped_and_never_blocks_the_host():
+    others = torch.accelerator.memory_allocated()  # What earlier tests left in torch's caches.
     model, tokens = Transformer(6, 128).to("sim"), random_tokens(8, 128, "sim")
     plain_peak, plain_seconds, _ = transformer_step(contextlib.nullcontext(), model, tokens)
     expected = [grad.cpu() for grad in gradients(model)]
@@ -248,7 +249,7 @@ def test_steady_step_is_small_overlapped_and_never_blocks_the_host():
     transformer_step(offloader, model, tokens)
     peak, seconds, counters = transformer_step(offloader, model, tokens)
     assert all(map(torch.equal, [grad.cpu() for grad in gradients(model)], expected))
-    assert peak <= 0.27 * plain_peak
+    assert peak - others <= 0.27 * (plain_peak - others)
     assert seconds <= 1.02 * plain_seconds  # Virtual time, so this cannot flake.
     assert counters.host_blocks == 0
     assert counters.pinned_allocations == 0

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sim_device
 import torch_storage_ext as tse
@@ -105,21 +106,21 @@ def test_a_sparse_tensor_counts_once():
 
 
 def test_a_budget_reports_all_three_fates(device):
+    """No fate rests on a timing: at this limit every region runs again, and cumsum never does."""
     budget, x = tse.MemoryBudget(0), leaf(device, SIZE)
     for _ in range(2):
         before = budget.stats.bytes_offloaded
         with budget:
-            hidden = x + 1
+            hidden = x
             for _ in range(6):
-                hidden = (hidden + torch.rand_like(hidden)).sin().cos()
-            loss = hidden.sum()
+                hidden = checkpoint(lambda t: t.cos().exp(), hidden.cumsum(0), use_reentrant=False)
+            loss = hidden[:4].clone().sin().sum()
             del hidden
         budget.synchronize()
         loss.backward()
     report = budget.report()
-    assert sum(fates(report)) == 12 * UNIT
-    assert report.offloaded_bytes == budget.stats.bytes_offloaded - before > 0
-    assert report.recomputed_bytes >= 4 * UNIT
+    assert fates(report) == (16, 6 * UNIT, 6 * UNIT)
+    assert report.offloaded_bytes == budget.stats.bytes_offloaded - before
     method = "by the clock" if device == "cpu" else "estimated from the forward pass"
     assert row(report, "recomputing")[1] == method
 

@@ -87,10 +87,8 @@ def test_a_loss_outside_the_block(context):
 @pytest.mark.parametrize("key_value_heads", [2, 1])
 def test_a_key_value_cache(key_value_heads, context):
     model = llama(layers=8, key_value_heads=key_value_heads)
-    # With one head, torch 2.6 saves only copies of the cache. The report can then see the cache
-    # only if its tensors are large enough for the block pool.
-    batch = 16 if torch.__version__ >= "2.7" else 32
-    assert diagnose(context, model, batch, use_cache=True) == {"cache"}
+    # The batch is large, so that the cache stands out from what is on its way to the disk.
+    assert diagnose(context, model, batch=128, use_cache=True) == {"cache"}
 
 
 def test_a_model_with_none_of_these_gets_no_advice(context):

@@ -41,7 +41,7 @@ def chunked_loss(model: nn.Module) -> Iterator[None]:
     >>> from torch_storage_ext import MemoryBudget
     >>> config = transformers.GPT2Config(n_embd=32, n_head=2, n_layer=1)
     >>> model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(1000, (2, 64))
-    >>> budget = MemoryBudget("20GiB")
+    >>> budget = MemoryBudget()
     >>> with budget, chunked_loss(model):
     ...     loss = model(tokens, labels=tokens).loss
     >>> loss.backward()

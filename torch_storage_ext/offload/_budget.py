@@ -22,7 +22,7 @@ from torch_storage_ext.offload.stats import OffloadStats
 class MemoryBudget(EngineHooks):
     """Keeps, offloads or recomputes each saved activation, for the fastest step within a limit.
 
-    >>> budget = MemoryBudget("20GiB")
+    >>> budget = MemoryBudget("80%")  # Or a size, such as "20GiB".
     >>> x = torch.randn(256, 256, requires_grad=True)
     >>> with budget:
     ...     loss = x.sin().cos().sum()
