@@ -17,6 +17,10 @@ constexpr double kDefaultShareOfCapacity = 0.9;
 // an op may strand more before the next decision point.
 constexpr double kUsableShareOfCard = 0.94;
 
+// A step that needs more of a card than this with every region run again has little to gain, and
+// anything that it keeps may strand the rest.
+constexpr double kEdgeShareOfCard = 0.85;
+
 // This share of the room is kept free, because the same op does not always take the same memory.
 constexpr double kMarginShareOfRoom = 0.01;
 

@@ -29,6 +29,9 @@ void Planner::begin_step(const Start& start) {
   limit_bytes_ = limit_bytes_ > start.capacity_bytes ? most_bytes : limit_bytes_;
   jumps_.begin_step();
   outlook_.begin_step(start.base_bytes);
+  step_.is_at_the_edge =
+      traits_.is_accelerator && lean_rise_bytes_ > 0 &&
+      double(start.base_bytes + lean_rise_bytes_) > kEdgeShareOfCard * double(start.capacity_bytes);
   phase_ = Phase::kForward;
   departed_ = {start.base_bytes};
   note_link(link_seconds_per_byte_);
@@ -94,6 +97,8 @@ void Planner::depart(const Level& level) {
 void Planner::end_step(const Peak& peak) {
   learn(peak);
   outlook_.end_step(step_.forward_seconds);
+  const size_t peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
+  lean_rise_bytes_ = step_.keeps_no_region() ? less_by(peak_bytes, step_.start.base_bytes) : 0;
 }
 
 void Planner::note_failure() {
@@ -146,8 +151,10 @@ bool Planner::is_over_soft_bound(const Level& level, size_t extra_bytes) const {
 
 bool Planner::is_over_hard_bound(const Level& level, size_t extra_bytes) const {
   const size_t nbytes = level.used_bytes + extra_bytes;
+  const bool trusts_holes = keeps_pace_with_checkpointing() && !outlook_.failure();
+  const size_t stranded_bytes = trusts_holes ? 0 : std::min(level.stranded_bytes, unusable_bytes_);
   return nbytes > step_.start.limit_bytes.value_or(SIZE_MAX) ||
-         nbytes + std::min(level.stranded_bytes, unusable_bytes_) > step_.start.capacity_bytes;
+         nbytes + stranded_bytes > step_.start.capacity_bytes;
 }
 
 Planner::Pressure Planner::pressure(
@@ -177,13 +184,14 @@ Planner::Pressure Planner::pressure(
 }
 
 bool Planner::releases_cache(const Level& level) const {
-  return !step_.has_released_cache && level.stranded_bytes > 0 &&
+  return !step_.has_released_cache && !step_.is_at_the_edge && level.stranded_bytes > 0 &&
          (step_.no_region_fits ||
           (outlook_.is_a_new_high() && overfills_card(level, outlook_.plain_peak_bytes())));
 }
 
 bool Planner::releases_cache_after_step() const {
-  return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
+  return step_.is_short && (step_.has_to_wait || !step_.keeps_no_region()) &&
+         departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
 }
 
 size_t Planner::excess_bytes() const {
@@ -205,7 +213,7 @@ bool Planner::records_ops() const {
 }
 
 bool Planner::drops_regions_at_once() const {
-  return step_.no_region_fits || outlook_.failure() != nullptr || room_bytes() == 0;
+  return step_.keeps_no_region() || outlook_.failure() != nullptr || room_bytes() == 0;
 }
 
 size_t Planner::expected_nodes() const {
