@@ -89,6 +89,12 @@ def _vocabulary(device, layers, scale):
     return llama.llama(device, layers, scale, words=128_256)
 
 
+def llama_8b_with_qlora(device, layers, scale=SCALE):
+    """QLoRA and fused kernels, with the real vocabulary. It trains on one sequence at a time."""
+    model = _qlora(device, layers, scale, base=lambda *arguments: fuse(_vocabulary(*arguments)))
+    return Stack(model, 1, 4096 // scale)
+
+
 def _builder(make_model, depth=16, batch=2, length=4096):
     def build(device, layers=None, scale=SCALE):
         return Stack(make_model(device, layers or depth, scale), batch, length // scale)
