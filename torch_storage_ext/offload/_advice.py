@@ -26,7 +26,7 @@ _NOTABLE_SHARE = 0.15
 _LOSS_OP = re.compile(r"log_softmax|logsumexp|log_?prob|cross_?entropy", re.IGNORECASE)
 # The output head saves its input, and perhaps a cast of it, just before the loss saves the logits.
 _SAVES_IN_HEAD = 3
-# A promise of a larger batch allows for this much error in the least peak, and for fragmentation.
+# A promise that a step will fit allows for this much error in its least peak.
 _PROMISE_MARGIN = 1.25
 
 ONE_STEP_BUDGETS = (
@@ -75,6 +75,11 @@ def larger_batch(step: DeviceStep) -> float | None:
 
 def _notes(step: DeviceStep, *checks: Callable[[DeviceStep], str | None]) -> list[str]:
     return [note for check in checks if (note := check(step))][:_MAX_NOTES]
+
+
+def _enough(step: DeviceStep) -> str:
+    """A limit for a step that has missed its own. With more room a budget evicts later."""
+    return format_bytes(int(step.state_bytes + _PROMISE_MARGIN * step.rise_bytes))
 
 
 def _is_notable(step: DeviceStep, nbytes: float) -> bool:
@@ -127,7 +132,7 @@ def _state_fills_the_limit(step: DeviceStep) -> str | None:
         return None
     return (
         "The limit leaves no room for the step, and a budget moves only activations. Raise it to "
-        f"at least {format_bytes(step.peak.peak_bytes)}, or make the weights and the optimizer's "
+        f"at least {_enough(step)}, or make the weights and the optimizer's "
         "state smaller."
     )
 
@@ -168,7 +173,7 @@ def _needed_at_once(step: DeviceStep) -> str:
     return (
         f"The tensors that are in use at once{where} do not fit, and no budget can move those. Use "
         "a smaller batch with gradient accumulation, or raise the limit to "
-        f"{format_bytes(step.peak.peak_bytes)}."
+        f"{_enough(step)}."
     )
 
 

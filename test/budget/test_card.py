@@ -1,0 +1,151 @@
+"""A card that can run out: it fragments, is shared, and teaches the budget when a step fails."""
+
+import contextlib
+import gc
+import warnings
+
+import pytest
+import torch
+
+import sim_device
+import torch_storage_ext as tse
+from sim_device import llama, stacks
+
+pytestmark = [
+    pytest.mark.sim,
+    pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot give the capacity"),
+]
+PLAIN = contextlib.nullcontext()
+
+
+@pytest.fixture
+def stack():
+    with llama.h100():
+        built = stacks.STACKS["fused"]("sim", layers=4)
+        built.set_checkpointing(True)
+        step(PLAIN, built)  # The gradients stay from now on.
+        yield built
+
+
+def budget(limit=None, **settings):
+    return tse.MemoryBudget(limit, min_bytes=llama.MIN_BYTES, **settings)
+
+
+def step(context, stack, batch=4, length=64):
+    """Returns its virtual seconds."""
+    torch.accelerator.synchronize()
+    began = sim_device.now()
+    with context:
+        loss = stack.loss(stack.tokens(batch, length))
+    loss.backward()
+    torch.accelerator.synchronize()
+    return sim_device.now() - began
+
+
+def reserved_by(stack, *, checkpointing):
+    stack.set_checkpointing(checkpointing)
+    sim_device.empty_caches()
+    torch.accelerator.reset_peak_memory_stats()
+    step(PLAIN, stack)
+    stack.set_checkpointing(True)
+    sim_device.empty_caches()
+    return torch.accelerator.max_memory_reserved()
+
+
+def card_between(stack, way):
+    low, high = (reserved_by(stack, checkpointing=each) for each in (True, False))
+    return int(low + way * (high - low))
+
+
+@contextlib.contextmanager
+def memory_fraction(nbytes):
+    torch.sim.set_per_process_memory_fraction(nbytes / torch.sim.mem_get_info()[1])
+    yield
+
+
+def other_processes(nbytes):
+    return sim_device.other_processes(torch.sim.mem_get_info()[1] - nbytes)
+
+
+@pytest.mark.parametrize("only", [sim_device.capacity, memory_fraction, other_processes])
+def test_default_limit_is_faster_than_checkpointing_where_plain_training_fails(only, stack):
+    with only(card_between(stack, 0.6)):
+        theirs, ours = step(PLAIN, stack), budget()
+        times = [step(ours, stack) for _ in range(3)]
+        stack.set_checkpointing(False)
+        with pytest.raises(torch.OutOfMemoryError):
+            step(PLAIN, stack)
+    assert max(times) <= 1.01 * theirs
+    assert times[-1] < 0.95 * theirs
+
+
+def test_a_step_that_nearly_fills_the_card_runs_as_checkpointing_does(stack):
+    with sim_device.capacity(card_between(stack, 0.05)):
+        theirs, ours = step(PLAIN, stack), budget()
+        assert max(step(ours, stack) for _ in range(3)) <= 1.01 * theirs
+    assert ours.report().kept_bytes < ours.report().recomputed_bytes / 4
+
+
+def test_a_stated_limit_fits_a_batch_that_checkpointing_cannot(stack):
+    with sim_device.capacity(card_between(stack, 0.05)):
+        with pytest.raises(torch.OutOfMemoryError):
+            step(PLAIN, stack, batch=5)
+        ours = budget("85%")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "MemoryBudget could not keep")
+            for _ in range(2):
+                step(ours, stack, batch=5)
+    assert ours.report().offloaded_bytes > 0
+
+
+def test_a_failed_step_leaks_nothing_and_runs_leaner_when_it_is_tried_again(stack):
+    card = card_between(stack, 0.9)
+    ours, resident = budget(), torch.accelerator.memory_allocated()
+
+    def step_with_a_surprise():
+        with ours:
+            loss = stack.loss(stack.tokens(4, 64))
+            # No budget can foresee this, or act while it is allocated.
+            torch.empty((card - resident) // 2, dtype=torch.uint8, device="sim")
+        loss.backward()
+
+    with sim_device.capacity(card):
+        for _ in range(2):
+            step(ours, stack)
+        kept_bytes = ours.report().kept_bytes
+        with pytest.raises(torch.OutOfMemoryError):
+            step_with_a_surprise()
+        gc.collect()
+        assert torch.accelerator.memory_allocated() == resident
+        step_with_a_surprise()
+    assert ours.report().kept_bytes < kept_bytes / 2
+
+
+def test_a_search_for_the_batch_size_ends_no_lower_than_with_checkpointing(stack):
+    from accelerate.utils import find_executable_batch_size
+
+    def largest(context):
+        @find_executable_batch_size(starting_batch_size=8)
+        def train(batch):
+            sim_device.empty_caches()
+            try:
+                for _ in range(2):
+                    step(context, stack, batch)
+            except torch.OutOfMemoryError:
+                raise RuntimeError("CUDA out of memory.") from None  # accelerate goes by the text.
+            return batch
+
+        return train()
+
+    with sim_device.capacity(card_between(stack, 0.3)), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "MemoryBudget could not keep")
+        assert 8 > largest(PLAIN) <= largest(budget())
+
+
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_steps_that_grow_in_ample_room_move_nothing(checkpointing, stack):
+    ours = budget(12 * reserved_by(stack, checkpointing=False))
+    stack.set_checkpointing(checkpointing)
+    for length in range(24, 65, 8):
+        step(ours, stack, length=length)
+    assert ours.stats.bytes_offloaded == ours.stats.bytes_recomputed == 0
