@@ -85,7 +85,7 @@ def test_a_torch_upgrade_rebuilds_with_a_notice(package, compiler):
         print(tse._C.__file__)
     """)
     assert compiler.builds == 1
-    assert process.stderr == f"{NOTICE} 99.0 (once; it takes under a minute)\n"
+    assert process.stderr == f"{NOTICE} 99.0 (once; it takes a minute or two)\n"
     (built,) = cached_files()
     assert process.stdout == f"{_build.cache_dir() / built}\n"
     assert built != BINARY.name

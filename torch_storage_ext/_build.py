@@ -116,7 +116,7 @@ def build(binary: Path) -> None:
             with tempfile.TemporaryDirectory(prefix=scratch_prefix, dir=binary.parent) as scratch:
                 print(
                     f"torch_storage_ext: compiling for torch {torch.__version__} "
-                    "(once; it takes under a minute)",
+                    "(once; it takes a minute or two)",
                     file=sys.stderr,
                     flush=True,
                 )
