@@ -17,8 +17,8 @@ demo: $(VENV)/.has-examples
 # The simulated device takes over its process, so its tests have one of their own.
 test: lint
 	$(python) -m torch_storage_ext info
-	OMP_NUM_THREADS=1 $(python) -m pytest -q -n 2 --sim-device
-	OMP_NUM_THREADS=1 $(python) -m pytest -q -n 2
+	OMP_NUM_THREADS=1 $(python) -m pytest -q -n 2 --dist worksteal --sim-device
+	OMP_NUM_THREADS=1 $(python) -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.has-dev
 	$(python) -m ruff check .

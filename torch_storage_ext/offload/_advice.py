@@ -23,6 +23,8 @@ from torch_storage_ext.offload.stats import Reason
 _MAX_NOTES = 2
 # A cause is named only if it explains this share of what the step added to the memory in use.
 _NOTABLE_SHARE = 0.15
+# What the model holds is found as a difference of totals, which copies in flight move by this much.
+_LEAST_HELD_BYTES = 2 << 20
 _LOSS_OP = re.compile(r"log_softmax|logsumexp|log_?prob|cross_?entropy", re.IGNORECASE)
 # The output head saves its input, and perhaps a cast of it, just before the loss saves the logits.
 _SAVES_IN_HEAD = 3
@@ -211,11 +213,18 @@ def _saved_by_the_loss(step: DeviceStep) -> list[SavedStorage]:
     return [saved for saved in found if saved.nbytes > largest / 4]
 
 
+def _held_until(step: DeviceStep, save: int) -> list[int]:
+    return [at.held_bytes for at in step.timeline if at.phase == FORWARD and at.number <= save]
+
+
 def _logits(step: DeviceStep) -> str | None:
     saves = _saved_by_the_loss(step)
     if not saves or step.peak.number < saves[0].number - _SAVES_IN_HEAD:
         return None
-    nbytes, temporary_bytes = sum(saved.nbytes for saved in saves), step.split(step.peak)[2]
+    nbytes = sum(saved.nbytes for saved in saves)
+    # What the model held already, such as a key-value cache, is not the loss's.
+    held = _held_until(step, saves[0].number - _SAVES_IN_HEAD)
+    temporary_bytes = step.split(step.peak)[2] - max([0, *held[-1:]])
     if _is_notable(step, nbytes) and not is_opaque(saves[0].reader):
         cause = f"they take {format_bytes(nbytes)}, and the loss needs several such tensors at once"
     elif _LOSS_OP.search(op_name(step.peak_op)) and _is_notable(step, temporary_bytes):
@@ -232,7 +241,7 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
     """Finds memory that grows with each layer, and that something besides autograd holds."""
     logits = _saved_by_the_loss(step)
     head = logits[0].number - _SAVES_IN_HEAD if logits else step.count
-    held = [at.held_bytes for at in step.timeline if at.phase == FORWARD and at.number <= head]
+    held = _held_until(step, head)
     # Temporaries come and go, so compare the least that was held in each third of the pass.
     third = len(held) // 3
     if not third:
@@ -247,7 +256,7 @@ def _held_elsewhere(step: DeviceStep) -> str | None:
         if saved.maker and saved.number < head * 0.9 and head < saved.let_go_at <= step.count
     ]
     nbytes = max(growth_bytes, sum(saved.nbytes for saved in held_to_the_end))
-    if not _is_notable(step, nbytes):
+    if nbytes < _LEAST_HELD_BYTES or not _is_notable(step, nbytes):
         return None
     size = f"about {format_bytes(nbytes)}"
     if step.uses_checkpointing:
