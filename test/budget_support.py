@@ -7,7 +7,9 @@ import torch_storage_ext as tse
 from offload_support import Plain, assert_identical, leaf
 
 REPLAYS_OPS = torch.__version__ >= "2.13"
-needs_replay = pytest.mark.skipif(not REPLAYS_OPS, reason="no op is replayed before torch 2.13")
+needs_replay = pytest.mark.skipif(
+    not REPLAYS_OPS, reason="replay and the write barrier need torch 2.13"
+)
 
 
 def dropping_budget(device, **settings):

@@ -8,7 +8,15 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from budget_support import anchor, assert_recomputed_as_plain, dropping_budget, finish, results_of
+from budget_support import (
+    REPLAYS_OPS,
+    anchor,
+    assert_recomputed_as_plain,
+    dropping_budget,
+    finish,
+    needs_replay,
+    results_of,
+)
 from offload import test_accelerator, test_autograd
 from offload_support import (
     Plain,
@@ -31,8 +39,6 @@ NOT_RECOMPUTED = {
     "prefetch_that_is_never_used",
     "layers_on_two_streams",  # Nothing is dropped once saves have come from two streams.
 }
-if torch.__version__ < "2.13":  # Older checkpoints save their inputs through a custom Function.
-    NOT_RECOMPUTED |= {"nonreentrant_checkpoint", "nonreentrant_checkpoint_with_backward_inside"}
 
 
 def check_program(run, device, directory):
@@ -42,7 +48,7 @@ def check_program(run, device, directory):
     offloading = dropping_budget(device, offload=True, directory=directory)
     for budget in (dropping, offloading):
         assert_identical(results_of(program, budget), expected)
-    assert dropping.stats.bytes_recomputed > 0 or run.__name__ in NOT_RECOMPUTED
+    assert dropping.stats.bytes_recomputed > 0 or run.__name__ in NOT_RECOMPUTED or not REPLAYS_OPS
     assert offloading.stats.bytes_recomputed + offloading.stats.bytes_offloaded > 0
 
 
@@ -164,6 +170,7 @@ def test_ops_between_wrapped_layers_are_recomputed(name, device):
     assert_recomputed_as_plain(program, device, 3 * UNIT)
 
 
+@needs_replay
 def test_dispatch_mode_in_backward_sees_no_replay(device):
     logs = []
     for context in (Plain(), dropping_budget(device)):
@@ -190,6 +197,7 @@ def test_casts_of_weights_are_recomputed_for_two_backward_passes(backward_under_
     assert_recomputed_as_plain(program, device, 2 * 3 * 256 * 256 * 2)
 
 
+@needs_replay
 def test_profiler_shows_replays_and_may_start_inside_the_block():
     profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
 
@@ -273,6 +281,7 @@ def test_failed_call_raises_its_own_error_and_the_block_goes_on(call, error, ear
 
 
 @pytest.mark.parametrize("backward", [False, True])
+@needs_replay
 def test_graph_takes_its_recipes_and_their_copies_with_it(backward, device):
     budget, model, x = dropping_budget(device), mlp(device, width=256), leaf(device, 128, 256)
     with no_cycle_collector():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from budget_support import needs_replay
 from support import run_code
 
 PRELUDE = """
@@ -73,6 +74,10 @@ assert context.stats.bytes_restored > STEPS * large.nbytes
 """
 
 
-@pytest.mark.parametrize("code", [RECOMPUTING, OFFLOADING], ids=["recomputing", "offloading"])
+@pytest.mark.parametrize(
+    "code",
+    [pytest.param(RECOMPUTING, marks=needs_replay), OFFLOADING],
+    ids=["recomputing", "offloading"],
+)
 def test_a_million_calls_leak_no_reference_or_memory(code, tmp_path):
     run_code(PRELUDE + code, env={"SPILL_DIRECTORY": str(tmp_path)}, timeout=None)

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import torch_storage_ext as tse
+from budget_support import needs_replay
 from offload_support import leaf
 from support import run_code
 from torch_storage_ext.offload._disk import spills
@@ -46,6 +47,7 @@ check(other_graph)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@needs_replay
 def test_fork_recomputes_and_every_interrupt_arrives_and_spoils_no_later_step():
     process = run_code(CODE, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"}, timeout=120)
     assert (process.stdout, process.stderr) == ("0\n", "")

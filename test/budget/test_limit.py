@@ -9,6 +9,7 @@ import torch
 
 import sim_device
 import torch_storage_ext as tse
+from budget_support import REPLAYS_OPS
 from offload_support import MIB, Probe, assert_identical, gradients, leaf
 from sim_device import llama
 from sim_device.transformer import Transformer, random_tokens
@@ -240,7 +241,7 @@ def test_limit_bounds_the_resident_memory_of_a_cpu_model(tmp_path):
         model, x = mlp("cpu", layers=30, width=64), torch.randn(8192, 64)  # It saves 120 MiB.
         model(x[:512]).sum().backward()
         limit, results = resident("VmRSS:") + 85 * MIB, []
-        for offload in (True, False):
+        for offload in (True, False) if {REPLAYS_OPS} else (True,):
             budget = tse.MemoryBudget(limit, offload=offload, directory={str(tmp_path)!r})
             results.append(train(budget))
             assert limit - 25 * MIB < results[-1][0] <= limit, (results[-1][0] - limit) / MIB

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_storage_ext as tse
+from budget_support import REPLAYS_OPS
 from offload_support import Plain, assert_identical, leaf
 
 SIDE = 36
@@ -153,35 +154,41 @@ def run(seed, context, device):
     # A reentrant region allows neither `autograd.grad` nor a second derivative.
     reentrant = choose.random() < 0.2
 
-    losses = []
+    def one_of(writes):
+        """Before torch 2.13 a region cannot notice these writes, and is documented not to."""
+        write = choose.choice(writes)
+        return write if REPLAYS_OPS or not has_region else id
+
+    losses, has_region = [], False
     for _ in range(choose.randint(1, 2)):
         with context:
             live = [leaves[0] * 2, leaves[0].sin()]
             for _ in range(30):
                 roll = choose.random()
                 if roll < 0.12:
-                    choose.choice(writes)(choose.choice(live))
+                    one_of(writes)(choose.choice(live))
                 elif roll < 0.14:
-                    choose.choice(writes)(choose.choice(leaves[1:]))
+                    one_of(writes)(choose.choice(leaves[1:]))
                 elif roll < 0.17:
                     context.synchronize()
                 else:
                     arguments = choose.choice(live), live[-1], choose.choice(leaves[1:])
                     op = random_region(choose, reentrant) if roll < 0.25 else choose.choice(OPS)
+                    has_region |= roll < 0.25
                     live.append(op(*arguments))
                     del arguments
                 if len(live) > 3:
                     del live[choose.randrange(len(live) - 1)]
             losses.append(sum((each * leaves[0]).sum() for each in live))
         if (last := choose.choice(live)).grad_fn is not None:
-            choose.choice(writes)(last)
+            one_of(writes)(last)
         del live, last
     gradients = []
     for loss in choose.choices(losses, k=2):
         if choose.random() < 0.7:  # A subclass's `backward` makes every region run again.
             loss = loss.as_subclass(torch.Tensor)
         if choose.random() < 0.3:
-            choose.choice(SEEN_WRITES)(choose.choice(leaves))
+            one_of(SEEN_WRITES)(choose.choice(leaves))
         if not reentrant and choose.random() < 0.3:
             (first,) = torch.autograd.grad(loss, leaves[0], create_graph=True)
             loss = (first.tanh() * leaves[0]).sum()
@@ -225,5 +232,5 @@ def test_random_programs_match_plain_autograd(device, tmp_path):
             pytest.fail(f"seed {seed}: {error}")
         recomputing += budget.stats.bytes_recomputed > 0
         offloading += budget.stats.bytes_restored > 0
-    assert recomputing > 0.6 * SEEDS
+    assert recomputing > (0.6 if REPLAYS_OPS else 0.4) * SEEDS  # Without replay, only regions do.
     assert offloading > 0.2 * SEEDS

@@ -14,6 +14,9 @@ from offload_support import Plain, assert_identical
 from sim_device.stacks import Stack
 from support import ROOT, run_python
 
+DIFFUSERS_RUNS = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="diffusers needs a newer torch"
+)
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 64,
@@ -63,7 +66,7 @@ def diffusion(directory):
     return model, watched, lambda: model(images, 10).sample.square().mean()
 
 
-@pytest.mark.parametrize("make", [qlora, experts, diffusion])
+@pytest.mark.parametrize("make", [qlora, experts, pytest.param(diffusion, marks=DIFFUSERS_RUNS)])
 def test_layers_run_once_if_all_fits_with_the_same_gradients(make, tmp_path):
     (model, watched, compute_loss), runs = make(tmp_path), []
     watched.register_forward_pre_hook(lambda *_: runs.append(1))
