@@ -241,3 +241,16 @@ def test_tensor_found_on_the_heap_after_its_bytes_have_left_raises(tmp_path):
     for use in (lambda: found + 1, lambda: copy.deepcopy(found.detach())):
         with pytest.raises(RuntimeError, match="only autograd holds this tensor"):
             use()
+
+
+@pytest.mark.parametrize("name", MANAGERS)
+def test_a_result_made_from_a_view_of_an_edited_base_dies_with_its_graph(name, device, tmp_path):
+    with MANAGERS[name](device, tmp_path):
+        base = leaf(device, 8, 8) + 0
+        view = base.t()
+        base.add_(1)
+        result = view.exp()
+    identity = weakref.ref(result)
+    del result
+    gc.collect()
+    assert identity() is None

@@ -244,7 +244,13 @@ inline bool is_saved_by_its_maker(const at::Tensor& tensor) {
   if (!is_built_in(*maker) && function_is_saving(maker)) {
     return true;
   }
-  if (key_of(*maker) != newest_node()) {
+  // A view whose base has been written to gets its new node after the op that reads it does.
+  const auto leads_to_the_newest = [](const torch::autograd::Edge& edge) {
+    return edge.function && key_of(*edge.function) == newest_node();
+  };
+  const auto& edges = maker->next_edges();
+  if (key_of(*maker) != newest_node() &&
+      std::none_of(edges.begin(), edges.end(), leads_to_the_newest)) {
     return false;
   }
   // The newest node is the saver, with two exceptions. Checkpointing saves a region's inputs with
