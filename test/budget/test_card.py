@@ -42,11 +42,11 @@ def step(context, stack, batch=4, length=64):
     return sim_device.now() - began
 
 
-def reserved_by(stack, *, checkpointing):
+def reserved_by(stack, *, checkpointing, batch=4):
     stack.set_checkpointing(checkpointing)
     sim_device.empty_caches()
     torch.accelerator.reset_peak_memory_stats()
-    step(PLAIN, stack)
+    step(PLAIN, stack, batch)
     stack.set_checkpointing(True)
     sim_device.empty_caches()
     return torch.accelerator.max_memory_reserved()
@@ -137,7 +137,9 @@ def test_a_search_for_the_batch_size_ends_no_lower_than_with_checkpointing(stack
 
         return train()
 
-    with sim_device.capacity(card_between(stack, 0.3)), warnings.catch_warnings():
+    # At the very edge of a batch's need, what earlier tests left in the allocator would decide.
+    card = sum(reserved_by(stack, checkpointing=True, batch=batch) for batch in (5, 6)) // 2
+    with sim_device.capacity(card), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "MemoryBudget could not keep")
         assert 8 > largest(PLAIN) <= largest(budget())
 
