@@ -79,8 +79,6 @@ def offloader(bench):
 
 
 def budget(bench, share, offload):
-    if share == 0:
-        return tse.MemoryBudget(0, offload=offload, **bench.settings)
     return bench.budget(share * bench.plain.peak_bytes, offload=offload)
 
 

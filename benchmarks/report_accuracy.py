@@ -13,7 +13,6 @@ import sys
 
 import torch
 
-import torch_storage_ext as tse
 from comparison.arguments import positive
 from hardware import Hardware, print_heading, print_row
 from stack_bench import BUILDERS, StackBench
@@ -26,9 +25,7 @@ def estimates(bench, checkpointing):
     budget = bench.budget(0.9 * bench.plain.peak_bytes)
     bench.measure(budget, checkpointing=checkpointing, steps=2)
     report = budget.report()
-    least = bench.measure(
-        tse.MemoryBudget(0, **bench.settings), checkpointing=checkpointing, steps=2
-    )
+    least = bench.measure(bench.budget(0), checkpointing=checkpointing, steps=2)
     factor = float(re.search(r"Largest batch that fits +about ([\d.]+)x", str(report))[1])
 
     peaks = []

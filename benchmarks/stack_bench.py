@@ -68,8 +68,9 @@ class StackBench:
         return Run(max(peaks), times[0], times[-1], *moved, sorted(problems))
 
     def budget(self, nbytes, **settings):
-        """A budget that has `nbytes` above the weights and gradients."""
-        return tse.MemoryBudget(self.resident_bytes + int(nbytes), **self.settings, **settings)
+        """A budget with `nbytes` above the weights and gradients. 0 asks for the least memory."""
+        limit = self.resident_bytes + int(nbytes) if nbytes else 0
+        return tse.MemoryBudget(limit, **self.settings, **settings)
 
     def _step(self, context):
         self.stack.model.zero_grad(set_to_none=False)
