@@ -171,7 +171,7 @@ MISSING_WAITS = {
     "before a copy back": ("side stream waits", train, "unsafe reuse: a copy to the device"),
     "before freeing a source": ("default stream waits", train, "unsafe free: .* to the host"),
     "before freeing a prefetch": (
-        "default stream waits",
+        "record_stream",
         prefetch_that_is_never_used,
         "unsafe free: .* a copy to the device",
     ),
@@ -194,6 +194,23 @@ def test_missing_wait_is_reported(ordering, run, report):
     with sim_device.ignoring(ordering):
         run(tse.ActivationOffloader(min_bytes=0), "sim")
     assert_reported(report)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("allocator", [contextlib.nullcontext, sim_device.no_statistics])
+def test_only_a_foreign_allocator_makes_the_device_wait_for_an_unused_prefetch(allocator):
+    copy_seconds, x = 1.0, leaf("sim", SIZE)
+    with allocator(), sim_device.rates(sim_device.Rates(link_bytes_per_second=UNIT / copy_seconds)):
+        offloader = tse.ActivationOffloader(min_bytes=UNIT)
+        with offloader:
+            loss = NeverReads.apply(x).sum().sin()
+        offloader.synchronize()
+        torch.accelerator.synchronize()
+        began = sim_device.now()
+        loss.backward()
+        torch.accelerator.current_stream().synchronize()
+        waited = sim_device.now() - began >= copy_seconds
+    assert waited == (allocator is sim_device.no_statistics)
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ std::optional<plan::Quote> Region::quote() {
                         ? record->nbytes
                         : 0;
     own_seconds -= state == State::kDropped ? record->rebuilder()->seconds() : 0;
-    if (state == State::kArriving) {  // The device would have to wait for it first.
+    if (state == State::kArriving) {  // Its copy would have been wasted.
       quote.kind = plan::Quote::Kind::kReturned;
       quote.refetched_bytes += record->nbytes;
     }

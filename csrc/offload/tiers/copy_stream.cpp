@@ -24,11 +24,30 @@ struct CopyStream::EventPool {
   }
 };
 
+namespace {
+
+// torch's own caching allocators do, and those are the ones that keep its statistics. An allocator
+// that the user has plugged in may ignore the call in silence.
+bool honours_record_stream(c10::Device device) {
+  try {
+    return compat::allocator_counts(device).has_value();
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
 Transfer::~Transfer() {
   if (!done || birthplace.is_inherited()) {
     return;
   }
   try {
+    if (unused_on && honours_record_stream(storage.device())) {
+      const OwnOps own;
+      byte_tensor(storage, 0, storage.nbytes()).record_stream(*unused_on);
+      return;
+    }
     for (const auto& stream : waiters) {
       done->block(stream);
     }
@@ -150,6 +169,7 @@ std::shared_ptr<Transfer> CopyStream::copy(
   copy_pieces(/*non_blocking=*/true);
   transfer->done = record(*stream_);
   transfer->waiters = std::move(waiters);
+  transfer->unused_on = out ? std::nullopt : stream_;
   if (timing) {
     timing->ended.record(*stream_);
     events_->timings.push_back(std::move(timing));

@@ -8,9 +8,9 @@
 //
 // 1. A copy waits for the compute streams. On the way out, they wrote its source. On the way back,
 //    they may still be using the memory that has just been allocated as its destination.
-// 2. The compute streams wait for a copy before its device memory is dropped, even if it was a
-//    prefetch that nobody used. torch does not say which stream allocated a tensor, so on the way
-//    out this means every stream that has saved one.
+// 2. The compute streams wait for a copy before its device memory is dropped. torch does not say
+//    which stream allocated a tensor, so on the way out this means every stream that has saved one.
+//    A prefetch that nobody used may be last in a long queue, so there the allocator waits instead.
 // 3. A stream waits for a copy before it uses the result. The result is then an ordinary tensor of
 //    the stream that allocated it, free to outlive its backward node. Only use on another stream
 //    needs `record_stream`.
@@ -33,6 +33,7 @@ struct Transfer {
   c10::Storage storage;
   std::shared_ptr<c10::Event> done;  // Null if the copy was blocking.
   Streams waiters;
+  std::optional<c10::Stream> unused_on;  // The stream that runs a prefetch, until that is used.
   Birthplace birthplace;
 
   ~Transfer();  // The second wait.

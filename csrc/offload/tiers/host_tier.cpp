@@ -82,6 +82,7 @@ class HostCopy final : public Copy {
   Arrival fetch() override {
     send_back(/*wait=*/true);
     const auto arrived = std::exchange(arriving_, nullptr);
+    arrived->unused_on.reset();
     // The original needs no wait: reading it does not disturb the copy that is reading it too.
     if (!owner_) {
       return {arrived->storage, nullptr};
