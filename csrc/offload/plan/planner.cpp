@@ -263,11 +263,14 @@ Ranking::Appraise Planner::appraiser(const Level& level, Units& units) {
 }
 
 std::optional<Offer> Planner::cheapest(const Level& level, Units& units, Pressure pressure) {
+  const bool is_card_full = overfills_card(level, level.used_bytes + jump_.likely_bytes);
   return ranking_.first_to_drop(appraiser(level, units), [&](const Offer& offer) {
     // Checkpointing would have run the regions again anyway, but would have kept all else.
-    const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned ||
-                             (keeps_pace_with_checkpointing() && offer.quote.region_bytes == 0 &&
-                              offer.quote.kind == Quote::Kind::kRecord);
+    const bool is_of_a_region = offer.quote.region_bytes > 0;
+    const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned
+                                 ? !(is_card_full && is_of_a_region)
+                                 : keeps_pace_with_checkpointing() && !is_of_a_region &&
+                                       offer.quote.kind == Quote::Kind::kRecord;
     return !offer.quote.must_wait && (pressure == Pressure::kHard || !costs_extra);
   });
 }
