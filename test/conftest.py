@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -63,6 +64,12 @@ def pytest_collection_modifyitems(config, items):
     """Leaves out what the other run covers, so that a skip always means something untested."""
     config.hook.pytest_deselected(items=[item for item in items if not belongs_in_this_run(item)])
     items[:] = filter(belongs_in_this_run, items)
+
+
+def pytest_collection_finish():
+    """Hundreds of tests run the cycle collector, which need not look at all that was imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["function", "op"])
