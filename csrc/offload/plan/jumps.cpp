@@ -60,7 +60,12 @@ void Jumps::remember(Memories& memories, Peak jump) {
   auto memory = nearest_in_size(memories, current_bytes_);
   if (memory == memories.end() ||
       kRanksPerDoubling * std::log2(size_ratio(memory->site_bytes, current_bytes_)) > 1) {
-    memory = memories.insert(memories.end(), Memory{current_bytes_});
+    Memory added{current_bytes_};
+    if (memory != memories.end() && memory->site_bytes < current_bytes_) {
+      added.inherited_bytes = recall(memories)->likely_bytes;
+      added.first_step = steps_;
+    }
+    memory = memories.insert(memories.end(), added);
   }
   // Each size keeps its own scale, so that a slowly growing batch cannot drag one along.
   const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
@@ -96,7 +101,8 @@ std::optional<Jumps::Forecast> Jumps::recall(const Memories& memories) const {
       {memory->jump_bytes,
        memory->earlier_jump_bytes,
        memory->bound_bytes,
-       memory->step == steps_ ? memory->earlier_bound_bytes : 0}));
+       memory->step == steps_ ? memory->earlier_bound_bytes : 0,
+       memory->first_step == steps_ ? memory->inherited_bytes : 0}));
   const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
   return Forecast{
       true, recent_[0].nbytes, saturated(jump * growth), saturated(jump * growth * growth)};

@@ -39,6 +39,10 @@ class Jumps {
     // Of the jumps that allocated the most. Those are taken to be alike, so the tightest bound on
     // any of them holds for all, and for those that allocate less.
     Peak best_known{};
+    // What the nearest size forecast when this one was first seen. It counts for that step, as the
+    // same sites may be followed by a larger jump later on, such as the one after the last layer.
+    size_t inherited_bytes = 0;
+    int64_t first_step = 0;
   };
 
   using Memories = std::vector<Memory>;
