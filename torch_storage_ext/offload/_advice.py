@@ -29,7 +29,7 @@ _LOSS_OP = re.compile(r"log_softmax|logsumexp|log_?prob|cross_?entropy", re.IGNO
 # The output head saves its input, and perhaps a cast of it, just before the loss saves the logits.
 _SAVES_IN_HEAD = 3
 # A promise that a step will fit allows for this much error in its least peak.
-_PROMISE_MARGIN = 1.25
+_PROMISE_MARGIN = 1.35
 
 ONE_STEP_BUDGETS = (
     "A new MemoryBudget is being made for each step, so every step is a first one, which knows "

@@ -280,6 +280,7 @@ struct AllocatorCounts {
   int64_t total_bytes;     // All allocations added up.
   int64_t stranded_bytes;  // Free, in segments that are partly in use.
   int64_t failures;
+  int64_t allocations;  // So far.
 };
 
 // Nothing before torch 2.9, and for an allocator that keeps no statistics in torch's own form.
@@ -293,7 +294,8 @@ inline std::optional<AllocatorCounts> allocator_counts([[maybe_unused]] c10::Dev
         all.peak,
         all.allocated,
         stats.inactive_split_bytes[0].current,
-        stats.num_ooms};
+        stats.num_ooms,
+        stats.allocation[0].allocated};
   }
 #endif
   return std::nullopt;

@@ -49,7 +49,8 @@ void Gauge::read() {
   peak_ = {
       std::max(peak_.nbytes, since.nbytes),
       std::max(peak_.certain_bytes, since.certain_bytes),
-      std::max(peak_.loose_bytes, since.loose_bytes)};
+      std::max(peak_.loose_bytes, since.loose_bytes),
+      std::max(peak_.likely_bytes, since.likely_bytes)};
 }
 
 Gauge::Peak Gauge::read_process() {
@@ -65,7 +66,7 @@ Gauge::Peak Gauge::read_process() {
       std::max(arena::take_peak_live_bytes(), pool.live_bytes) + outside_arena_bytes_;
   counts_.failures = pool.failures;
   used_bytes_ = pool.live_bytes + outside_arena_bytes_;
-  return {peak, peak};
+  return {peak, peak, 0, peak};
 }
 
 compat::AllocatorCounts Gauge::read_counts() {
@@ -82,9 +83,9 @@ compat::AllocatorCounts Gauge::read_counts() {
       return counts_;
     }
     next_look_seconds_ = now + 5 * kSecondsBetweenLooks;
-    const auto [current, peak, total, stranded, failures] =
-        read_allocator_().cast<std::array<int64_t, 5>>();
-    return {current, peak, total, stranded, failures};
+    const auto [current, peak, total, stranded, failures, allocations] =
+        read_allocator_().cast<std::array<int64_t, 6>>();
+    return {current, peak, total, stranded, failures, allocations};
   } catch (const c10::Error&) {
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_RuntimeError)) {
@@ -106,12 +107,16 @@ Gauge::Peak Gauge::read_accelerator() {
   used_bytes_ = size_t(counts.current_bytes);
   const int64_t loose = before.current_bytes + counts.total_bytes - before.total_bytes;
   if (counts.peak_bytes > before.peak_bytes) {
-    return {size_t(counts.peak_bytes), size_t(counts.peak_bytes), size_t(loose)};
+    const auto exact = size_t(counts.peak_bytes);
+    return {exact, exact, size_t(loose), exact};
   }
-  return {
-      size_t(std::max(std::min(loose, counts.peak_bytes), counts.current_bytes)),
-      used_bytes_,
-      size_t(loose)};
+  const auto most = size_t(std::max(std::min(loose, counts.peak_bytes), counts.current_bytes));
+  // A node of backward makes its gradients before it frees anything. A longer run of allocations
+  // is that of several nodes, with frees between them.
+  constexpr int64_t kAllocationsOfANode = 3;
+  const int64_t count = std::max(counts.allocations - before.allocations, kAllocationsOfANode);
+  const size_t ends = std::min(size_t(std::max(before.current_bytes, counts.current_bytes)), most);
+  return {most, used_bytes_, size_t(loose), ends + (most - ends) * kAllocationsOfANode / count};
 }
 
 }  // namespace tse::offload

@@ -25,7 +25,7 @@ class Gauge {
   void read();
   // The peak up to the last reading, since the last call.
   Peak take_peak() {
-    return std::exchange(peak_, {used_bytes_, used_bytes_});
+    return std::exchange(peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
   }
 
   // At the last reading.

@@ -46,6 +46,7 @@ struct Peak {
   size_t nbytes = 0;         // It may be too high, but never too low.
   size_t certain_bytes = 0;  // Never too high.
   size_t loose_bytes = 0;    // What it would have been had nothing been freed meanwhile.
+  size_t likely_bytes = 0;   // A guess between the first two, for the report.
 };
 
 // A place in the program at which the planner can act: the end of an op, a save or a read.

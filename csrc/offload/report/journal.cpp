@@ -352,7 +352,8 @@ void Journal::note_peak(const Gauge::Peak& peak, int64_t freed_bytes, size_t evi
   step.certain_peak_bytes = std::max(step.certain_peak_bytes, peak.certain_bytes);
   step.plain_peak_bytes =
       size_t(std::max(int64_t(step.plain_peak_bytes), int64_t(peak.nbytes) + freed_bytes));
-  step.least_peak_bytes = std::max(step.least_peak_bytes, minus(peak.nbytes, evictable_bytes));
+  step.least_peak_bytes =
+      std::max(step.least_peak_bytes, minus(peak.likely_bytes, evictable_bytes));
 }
 
 void Journal::end_interval() {
