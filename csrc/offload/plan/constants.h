@@ -17,10 +17,6 @@ constexpr double kDefaultShareOfCapacity = 0.9;
 // an op may strand more before the next decision point.
 constexpr double kUsableShareOfCard = 0.94;
 
-// A step that needs more of a card than this with every region run again has little to gain, and
-// anything that it keeps may strand the rest.
-constexpr double kEdgeShareOfCard = 0.85;
-
 // This share of the room is kept free, because the same op does not always take the same memory.
 constexpr double kMarginShareOfRoom = 0.01;
 
@@ -60,10 +56,6 @@ constexpr int64_t kRememberedSteps = 64;
 // A step's size is forecast from a few saves. An excess below this share of the room may be an
 // error of that, and if it is not, a few cheap drops deal with it.
 constexpr double kForecastErrorShare = 0.05;
-
-// After a site that has never been seen, memory may rise this many times the largest jump so far.
-// A backward node often makes two gradients where its op made one result.
-constexpr double kUnknownJumpFactor = 2;
 
 // The largest recent op, and the most recent temporaries, are those of between one and two times
 // this many decision points. That is about a layer.

@@ -29,9 +29,6 @@ void Planner::begin_step(const Start& start) {
   limit_bytes_ = limit_bytes_ > start.capacity_bytes ? most_bytes : limit_bytes_;
   jumps_.begin_step();
   outlook_.begin_step(start.base_bytes);
-  step_.is_at_the_edge =
-      traits_.is_accelerator && lean_rise_bytes_ > 0 &&
-      double(start.base_bytes + lean_rise_bytes_) > kEdgeShareOfCard * double(start.capacity_bytes);
   phase_ = Phase::kForward;
   departed_ = {start.base_bytes};
   note_link(link_seconds_per_byte_);
@@ -97,8 +94,6 @@ void Planner::depart(const Level& level) {
 void Planner::end_step(const Peak& peak) {
   learn(peak);
   outlook_.end_step(step_.forward_seconds);
-  const size_t peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
-  lean_rise_bytes_ = step_.keeps_no_region() ? less_by(peak_bytes, step_.start.base_bytes) : 0;
 }
 
 void Planner::note_failure() {
@@ -184,7 +179,7 @@ Planner::Pressure Planner::pressure(
 }
 
 bool Planner::releases_cache(const Level& level) const {
-  return !step_.has_released_cache && !step_.is_at_the_edge && level.stranded_bytes > 0 &&
+  return !step_.has_released_cache && level.stranded_bytes > 0 &&
          (step_.no_region_fits ||
           (outlook_.is_a_new_high() && overfills_card(level, outlook_.plain_peak_bytes())));
 }

@@ -26,8 +26,6 @@
 //   The inputs between them would stay in the loss's segments.
 // - On a card that is short, the cache is released before a step that sets a new high, and before
 //   the optimizer makes its state. That is slow, but rare.
-// - If the last step kept no region and still nearly filled the card, the next is at the edge. It
-//   keeps none either, and leaves the cache alone, so that it allocates as checkpointing does.
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
 //   the hard bound it counts only once a step has had to wait or has failed. Even then, the holes
 //   that drops have just made do not, as they suit the next layer's tensors.
@@ -118,7 +116,6 @@ class Planner {
     bool could_drop_more = true;
     bool has_released_cache = false;
     bool no_region_fits = false;  // In what a first step may keep.
-    bool is_at_the_edge = false;  // See Note [A card that fragments].
     size_t copied_bytes = 0, peak_bytes = 0;
     size_t largest_record_bytes = 0;
     // The host runs ahead of an accelerator, so these estimate the device's time: when the ops so
@@ -128,7 +125,7 @@ class Planner {
     std::optional<double> backward_at_seconds{};
 
     bool keeps_no_region() const {
-      return has_regions && (no_region_fits || is_at_the_edge);
+      return has_regions && no_region_fits;
     }
   };
 
@@ -166,7 +163,6 @@ class Planner {
   double link_seconds_per_byte_ = 0;
   UnitId newest_unit_ = 0;
   int64_t steps_ = 0;
-  size_t lean_rise_bytes_ = 0;  // What the last step added, if it kept no region. Otherwise 0.
 
   // Of the current decision point.
   Phase phase_ = Phase::kForward;
