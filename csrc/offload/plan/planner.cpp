@@ -139,6 +139,11 @@ bool Planner::overfills_card(const Level& level, size_t nbytes) const {
          kUsableShareOfCard * double(step_.start.capacity_bytes);
 }
 
+bool Planner::depends_on_a_hole(const Level& level) const {
+  const size_t jump_bytes = jump_.is_known ? jump_.likely_bytes : jump_.site_bytes;
+  return level.used_bytes + jump_bytes + level.stranded_bytes > step_.start.capacity_bytes;
+}
+
 bool Planner::is_over_soft_bound(const Level& level, size_t extra_bytes) const {
   const size_t nbytes = level.used_bytes + extra_bytes;
   return nbytes > aim_bytes() || overfills_card(level, nbytes);
@@ -200,7 +205,7 @@ bool Planner::expects_to_fit() const {
 
 bool Planner::records_ops() const {
   if (phase_ == Phase::kBackward) {  // A region's second run.
-    return step_.has_to_wait;
+    return step_.has_to_wait || (step_.is_short && departed_.stranded_bytes > 0);
   }
   // Should this step turn out larger, what it has not recorded by then takes little of the room.
   return !outlook_.has_seen_a_step() || step_.is_short ||
@@ -258,15 +263,14 @@ Ranking::Appraise Planner::appraiser(const Level& level, Units& units) {
 }
 
 std::optional<Offer> Planner::cheapest(const Level& level, Units& units, Pressure pressure) {
-  const bool is_card_full = overfills_card(level, level.used_bytes + jump_.likely_bytes);
+  const bool accepts_any =
+      pressure == Pressure::kHard || (phase_ == Phase::kBackward && depends_on_a_hole(level));
   return ranking_.first_to_drop(appraiser(level, units), [&](const Offer& offer) {
     // Checkpointing would have run the regions again anyway, but would have kept all else.
-    const bool is_of_a_region = offer.quote.region_bytes > 0;
-    const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned
-                                 ? !(is_card_full && is_of_a_region)
-                                 : keeps_pace_with_checkpointing() && !is_of_a_region &&
-                                       offer.quote.kind == Quote::Kind::kRecord;
-    return !offer.quote.must_wait && (pressure == Pressure::kHard || !costs_extra);
+    const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned ||
+                             (keeps_pace_with_checkpointing() && offer.quote.region_bytes == 0 &&
+                              offer.quote.kind == Quote::Kind::kRecord);
+    return !offer.quote.must_wait && (accepts_any || !costs_extra);
   });
 }
 

@@ -29,6 +29,8 @@
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
 //   the hard bound it counts only once a step has had to wait or has failed. Even then, the holes
 //   that drops have just made do not, as they suit the next layer's tensors.
+// - Where backward could go on only by finding a hole, it drops whatever it can, even what has come
+//   back or what checkpointing would have kept. It does not wait for copies, which is far slower.
 #pragma once
 
 #include "jumps.h"
@@ -140,6 +142,8 @@ class Planner {
   bool is_over_soft_bound(const Level& level, size_t extra_bytes) const;
   bool is_over_hard_bound(const Level& level, size_t extra_bytes) const;
   bool overfills_card(const Level& level, size_t nbytes) const;
+  // Whether the coming jump fits on the card only if some stranded memory happens to suit it.
+  bool depends_on_a_hole(const Level& level) const;
   bool releases_cache(const Level& level) const;
   Pressure pressure(const Level& level, size_t wanted_bytes, size_t working_bytes) const;
 
