@@ -8,22 +8,32 @@ callers_path := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 python := $(abspath $(VENV))/bin/python
 cpp_files = $(shell find csrc test -name '*.cpp' -o -name '*.h')
+# pip compiles no bytecode here, since few of the installed files are ever imported. Python must
+# then keep what it compiles.
+pip_install := $(python) -m pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format benchmark device-check matrix sanitize leaks clean
+.PHONY: demo test extension sim-device lint format benchmark device-check matrix sanitize leaks clean
 
 demo: $(VENV)/.has-examples
 	$(python) examples/finetune.py $(ARGS)
 
 # The simulated device takes over its process, so its tests have one of their own.
-test: lint
-	$(python) -m torch_storage_ext info
+test: $(VENV)/.has-dev
+	$(MAKE) --jobs 2 --no-print-directory extension lint sim-device
 	OMP_NUM_THREADS=1 $(python) -m pytest -q -n 2 --dist worksteal --sim-device
 	OMP_NUM_THREADS=1 $(python) -m pytest -q -n 2 --dist worksteal
+
+extension: $(VENV)/.has-dev
+	$(python) -m torch_storage_ext info
+
+sim-device: $(VENV)/.has-dev
+	$(python) test/sim_device/_build.py
 
 lint: $(VENV)/.has-dev
 	$(python) -m ruff check .
 	$(python) -m ruff format --check .
-	clang-format --dry-run --Werror $(cpp_files)
+	@clang-format --dry-run --Werror $(cpp_files)
 	$(python) -m mypy
 
 format: $(VENV)/.has-dev
@@ -47,7 +57,7 @@ sanitize: $(VENV)/.has-dev
 	PYTHON=$(python) scripts/sanitize.sh $(ARGS)
 
 leaks: $(VENV)/.has-dev
-	FAILING_CALLS=1000000 $(python) -m pytest -q -n 2 --timeout 0 -k a_million_calls
+	LEAK_CALLS=1000000 $(python) -m pytest -q -n 2 --timeout 0 -k many_calls_leak
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
@@ -60,9 +70,9 @@ endif
 $(VENV)/.has-torch:
 	rm -f $@
 	test -x $(python) || $(PYTHON) -m venv $(VENV)
-	$(python) -m pip install -q '$(TORCH)'
+	$(pip_install) '$(TORCH)'
 	echo '$(TORCH)' > $@
 
 $(VENV)/.has-%: $(VENV)/.has-torch pyproject.toml
-	$(python) -m pip install -q -e '.[$*]' '$(TORCH)'
+	$(pip_install) -e '.[$*]' '$(TORCH)'
 	touch $@

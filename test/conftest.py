@@ -8,6 +8,9 @@ import prerequisites
 import torch_storage_ext as tse
 from sim_device import pytest_plugin
 
+# Inductor would otherwise compile and load a trial program for each vector instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -33,7 +33,7 @@ def test_another_torch_is_installed_into_an_existing_environment(tmp_path):
     def installs(torch):
         log.write_text("")
         make("benchmark", f"VENV={tmp_path}", f"TORCH={torch}")
-        return re.findall(r"^-m pip install -q (.*)$", log.read_text(), re.MULTILINE)
+        return re.findall(r"^-m pip install -q --no-compile (.*)$", log.read_text(), re.MULTILINE)
 
     assert installs("torch==1") == ["torch==1", "-e .[dev] torch==1"]
     assert installs("torch==1") == []

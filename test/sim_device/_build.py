@@ -1,7 +1,9 @@
 """Compiles the backend, once for each version of its sources and of torch."""
 
 import hashlib
+import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -41,7 +43,9 @@ def build():
 def compile_to(output):
     from torch.utils import cpp_extension  # slow to import
 
-    from torch_storage_ext._build import compiler_command
+    # Importing the package would wait for its extension, which may be compiling at the same time.
+    package = Path(importlib.util.find_spec("torch_storage_ext").origin).parent
+    compiler_command = runpy.run_path(str(package / "_build.py"))["compiler_command"]
 
     # Parsing torch's headers is much of the work, so all the files form one translation unit.
     unit = output.with_suffix(".cpp")
@@ -57,3 +61,7 @@ def compile_to(output):
     if compiler.returncode:
         raise RuntimeError(f"the simulated device did not compile:\n{compiler.stderr}")
     return output
+
+
+if __name__ == "__main__":
+    build()
