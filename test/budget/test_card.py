@@ -151,3 +151,24 @@ def test_steps_that_grow_in_ample_room_move_nothing(checkpointing, stack):
     for length in range(24, 65, 8):
         step(ours, stack, length=length)
     assert ours.stats.bytes_offloaded == ours.stats.bytes_recomputed == 0
+
+
+def test_stranded_memory_is_pointed_out_and_expandable_segments_then_save_time():
+    def train(card=None):
+        stack = stacks.STACKS["vocabulary"]("sim", layers=4)
+        stack.set_checkpointing(True)
+        step(PLAIN, stack)  # The gradients stay, in segments that were made for the logits.
+        card = card or card_between(stack, 0.5)
+        with sim_device.capacity(card):
+            ours = budget()
+            return card, [step(ours, stack) for _ in range(3)][-1], str(ours.report())
+
+    with llama.h100():
+        card, before, report = train()
+        assert "expandable_segments:True" in report
+        gc.collect()
+        sim_device.empty_caches()
+        with sim_device.expandable_segments():
+            _, after, report = train(card)
+    assert "expandable_segments:True" not in report
+    assert after < 0.95 * before

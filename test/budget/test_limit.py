@@ -78,6 +78,43 @@ def several_live_graphs(context, model):
         yield watched(lambda count=count, together=together: work(count, together))
 
 
+def alternating_graphs(context, model):
+    def work(count):
+        with context:
+            losses = [llama.llama_loss(model, tokens(length=96)) for _ in range(count)]
+        sum(losses).backward()
+
+    for count in (1, 3, 1, 3, 1, 3):
+        model.zero_grad()
+        yield watched(lambda count=count: work(count))
+
+
+def alternating_depths(context, model):
+    for depth in (1, 4, 1, 4, 1, 4):
+        model.zero_grad()
+        model.config.num_hidden_layers = depth
+        yield watched(lambda: step(context, model, tokens(4, 128)))
+
+
+def first_op_on_a_side_stream(context, model):
+    """As in DDP, when the inputs are on the CPU."""
+    side, batch = torch.Stream(), tokens(length=128)
+
+    def work():
+        with context:
+            side.wait_stream(torch.accelerator.current_stream())
+            with side:
+                moved = batch + 0
+            torch.accelerator.current_stream().wait_stream(side)
+            moved.record_stream(torch.accelerator.current_stream())
+            loss = llama.llama_loss(model, moved)
+        loss.backward()
+
+    for _ in range(4):
+        model.zero_grad()
+        yield watched(work)
+
+
 def loss_outside_the_block(context, model):
     def work():
         with context:
@@ -103,6 +140,9 @@ def backward_inside_one_long_block(context, model):
         changing_sizes,
         accumulation_with_adam,
         several_live_graphs,
+        alternating_graphs,
+        alternating_depths,
+        first_op_on_a_side_stream,
         loss_outside_the_block,
         backward_inside_one_long_block,
     ],
