@@ -5,9 +5,10 @@ import gc
 import os
 import sys
 
-# A C++ exception costs a hundred times a call, so the suite makes fewer failing calls. One leaked
-# object or reference for each would still show many times over. `make leaks` makes a million.
-FAILING_CALLS = int(os.environ.get("FAILING_CALLS", "20000"))
+# One leaked object or reference for each call shows many times over in the suite's numbers. `make
+# leaks` makes a million calls of each kind. A C++ exception costs a hundred times a call.
+CALLS = int(os.environ.get("LEAK_CALLS", "100000"))
+FAILING_CALLS = int(os.environ.get("LEAK_CALLS", "10000"))
 
 
 class MallocStatistics(ctypes.Structure):

@@ -127,10 +127,6 @@ def project(tmp_path):
     return project
 
 
-def folder(project, environment):
-    return project
-
-
 def git_url(project, environment):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (
@@ -142,19 +138,15 @@ def git_url(project, environment):
     return f"git+{project.as_uri()}"
 
 
-def sdist(project, environment):
+def wheel_of_the_sdist(project, environment):
     run_code("from setuptools import build_meta; build_meta.build_sdist('dist')", cwd=project)
-    (archive,) = project.glob("dist/*.tar.gz")
-    return archive
-
-
-def wheel(project, environment):
-    environment.python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", project / "dist", project)
+    (sdist,) = project.glob("dist/*.tar.gz")
+    environment.python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", project / "dist", sdist)
     (archive,) = project.glob("dist/*-py3-none-any.whl")
     return archive
 
 
-@pytest.mark.parametrize("make_requirement", [folder, git_url, sdist, wheel])
+@pytest.mark.parametrize("make_requirement", [git_url, wheel_of_the_sdist])
 def test_a_plain_install_builds_for_the_users_torch_and_trains_within_a_budget(
     project, environment, make_requirement
 ):

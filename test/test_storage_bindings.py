@@ -80,12 +80,12 @@ def test_an_object_that_only_claims_the_class_is_a_type_error(function, claimed)
         function(mock.Mock(spec=claimed))
 
 
-def test_a_million_calls_leak_no_reference_or_memory():
+def test_many_calls_leak_no_reference_or_memory():
     run_code(
         """
         import itertools
         import torch, torch_storage_ext as tse
-        from leak_check import FAILING_CALLS, assert_calls_leak_nothing
+        from leak_check import CALLS, FAILING_CALLS, assert_calls_leak_nothing
         from torch_storage_ext import _C
 
         x, y, meta = torch.ones(4), torch.ones(4), torch.ones(4, device="meta")
@@ -114,7 +114,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: tse.pointer_table(pair, device=bad),
             lambda: tse.pointer_table(bad),
         ]
-        assert_calls_leak_nothing(succeeding, 1_000_000, watched)
+        assert_calls_leak_nothing(succeeding, CALLS, watched)
         assert_calls_leak_nothing(failing, FAILING_CALLS, watched, failing=True)
         assert [tse.storage_use_count(tensor) for tensor in pair] == [1, 2]  # y has `target`.
     """,

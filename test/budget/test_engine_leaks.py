@@ -79,5 +79,5 @@ assert context.stats.bytes_restored > STEPS * large.nbytes
     [pytest.param(RECOMPUTING, marks=needs_replay), OFFLOADING],
     ids=["recomputing", "offloading"],
 )
-def test_a_million_calls_leak_no_reference_or_memory(code, tmp_path):
+def test_many_calls_leak_no_reference_or_memory(code, tmp_path):
     run_code(PRELUDE + code, env={"SPILL_DIRECTORY": str(tmp_path)}, timeout=None)

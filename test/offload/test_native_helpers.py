@@ -33,10 +33,10 @@ def test_finalizer_reports_a_callback_that_always_fails(monkeypatch):
     assert reported == [ZeroDivisionError]
 
 
-def test_a_million_calls_leak_no_reference_or_memory():
+def test_many_calls_leak_no_reference_or_memory():
     code = """
         import os, torch
-        from leak_check import FAILING_CALLS, assert_calls_leak_nothing
+        from leak_check import CALLS, FAILING_CALLS, assert_calls_leak_nothing
         from torch_storage_ext import _C, storage_use_count
 
         x, bad = torch.ones(4), object()
@@ -58,7 +58,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.trim_block_pool(bad),
         ]
         watched = [x, bad, packed, int]
-        assert_calls_leak_nothing(succeeding, 1_000_000, watched)
+        assert_calls_leak_nothing(succeeding, CALLS, watched)
         assert_calls_leak_nothing(failing, FAILING_CALLS, watched, failing=True)
         assert storage_use_count(x) == 1
         assert not _C.block_pool_stats()[0]

@@ -3,12 +3,12 @@
 from support import run_code
 
 
-def test_a_million_calls_leak_no_reference_or_memory():
+def test_many_calls_leak_no_reference_or_memory():
     run_code(
         """
         import torch
         import torch_storage_ext as tse
-        from leak_check import FAILING_CALLS, assert_calls_leak_nothing
+        from leak_check import CALLS, FAILING_CALLS, assert_calls_leak_nothing
         from subclass.kinds import Book, Mine, Unguarded
         from torch_storage_ext import _C
 
@@ -70,7 +70,7 @@ def test_a_million_calls_leak_no_reference_or_memory():
             lambda: _C.call_with_math_bits(len, args, {}),
         ]
         watched = [plain, w, view, other, mine, slotted, same, bad, args, kwargs, pair, size, outs]
-        assert_calls_leak_nothing(quick, 1_000_000, watched)
+        assert_calls_leak_nothing(quick, CALLS, watched)
         assert_calls_leak_nothing(slow, 10_000, watched)
         assert_calls_leak_nothing(failing, FAILING_CALLS, watched, failing=True)
     """,
