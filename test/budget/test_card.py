@@ -98,15 +98,20 @@ def test_a_stated_limit_fits_a_batch_that_checkpointing_cannot(stack):
     assert ours.report().offloaded_bytes > 0
 
 
-def test_a_failed_step_leaks_nothing_and_runs_leaner_when_it_is_tried_again(stack):
+@pytest.mark.filterwarnings("ignore:MemoryBudget could not keep")
+@pytest.mark.parametrize(("checkpointing", "share"), [(True, 0.5), (False, 0.3)])
+def test_a_failed_step_leaks_nothing_and_runs_leaner_when_it_is_tried_again(
+    checkpointing, share, stack
+):
     card = card_between(stack, 0.9)
+    stack.set_checkpointing(checkpointing)
     ours, resident = budget(), torch.accelerator.memory_allocated()
 
     def step_with_a_surprise():
         with ours:
             loss = stack.loss(stack.tokens(4, 64))
             # No budget can foresee this, or act while it is allocated.
-            torch.empty((card - resident) // 2, dtype=torch.uint8, device="sim")
+            torch.empty(int(share * (card - resident)), dtype=torch.uint8, device="sim")
         loss.backward()
 
     with sim_device.capacity(card):
@@ -118,7 +123,26 @@ def test_a_failed_step_leaks_nothing_and_runs_leaner_when_it_is_tried_again(stac
         gc.collect()
         assert torch.accelerator.memory_allocated() == resident
         step_with_a_surprise()
-    assert ours.report().kept_bytes < kept_bytes / 2
+    assert ours.report().kept_bytes < kept_bytes * (1 - share)
+
+
+def test_a_failed_step_costs_a_smaller_one_nothing_although_both_begin_alike(stack):
+    card, ours = card_between(stack, 0.9), budget()
+
+    def train(batch, surprise_bytes=0):
+        with ours:
+            penalty = stack.model.lm_head.weight.exp().sum()  # The same save for every batch.
+            loss = stack.loss(stack.tokens(batch, 64)) + penalty
+            torch.empty(surprise_bytes, dtype=torch.uint8, device="sim")
+        loss.backward()
+
+    with sim_device.capacity(card):
+        for _ in range(2):
+            train(1)
+        with pytest.raises(torch.OutOfMemoryError):
+            train(4, card)
+        train(1)
+    assert ours.report().recomputed_bytes == ours.report().offloaded_bytes == 0
 
 
 def test_a_search_for_the_batch_size_ends_no_lower_than_with_checkpointing(stack):
