@@ -45,7 +45,7 @@ constexpr double kSameSizeShare = 0.9;
 
 // Work that sizes itself, as a chunked loss does, gets this share of the room when memory is short.
 // More would evict activations, which costs more than larger chunks gain.
-constexpr double kShareOfRoomOnRequest = 0.125;
+constexpr double kShareOfRoomOnRequest = 0.5;
 
 // Forecasts ---------------------------------------------------------------------------------------
 
@@ -68,7 +68,7 @@ constexpr size_t kRecentPoints = 48;
 constexpr double kRanksPerDoubling = 4;
 
 // A record waits for others to let go of its sources. Once this many newer units have come, the
-// user is taken to be holding one for good.
+// user is taken to be holding one for good. That bounds how many each choice has to pass over.
 constexpr int64_t kPatienceUnits = 64;
 
 // A chain of dropped records is in memory all at once when it is rebuilt, beside the records that
