@@ -53,6 +53,10 @@ constexpr double kShareOfRoomOnRequest = 0.5;
 // accumulation, whose first step allocates the gradients, but one spike must not count for ever.
 constexpr int64_t kRememberedSteps = 64;
 
+// After a site that has never been seen, memory may rise this many times the largest jump so far.
+// A backward node often makes two gradients where its op made one result.
+constexpr double kUnknownJumpFactor = 2;
+
 // A step's size is forecast from a few saves. An excess below this share of the room may be an
 // error of that, and if it is not, a few cheap drops deal with it.
 constexpr double kForecastErrorShare = 0.05;

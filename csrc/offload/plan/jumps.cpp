@@ -122,7 +122,7 @@ Jumps::Forecast Jumps::arrive(const Site& site) {
   if (const auto known = recall(*current_)) {
     return *known;
   }
-  size_t guess = std::max(largest_jump_bytes_, current_bytes_);
+  size_t guess = saturated(kUnknownJumpFactor * std::max(largest_jump_bytes_, current_bytes_));
   if (const auto similar = of_site_alone_ ? recall(*of_site_alone_) : std::nullopt) {
     guess = std::min(guess, similar->likely_bytes);
   }
