@@ -5,7 +5,9 @@
 All modes have checkpointing and a chunked loss, and take two steps with AdamW. The peer offloads
 each layer's input with `save_on_cpu`. So in none does the peak depend on the depth, and only a
 few layers run. The others' weights, gradients and optimizer state take their room on the card.
-Lengths are found to within 3%. Times are those of the second step, for the layers that run.
+Lengths are found to within 3%. Fragmentation can fail a shorter length and pass a longer one, so a
+length counts only if several shorter ones fit too. Times are those of the second step, for the
+layers that run.
 """
 
 import argparse
@@ -28,6 +30,7 @@ SCALE = 64
 DEPTH = 32
 PEER_CHUNK_TOKENS = 1024
 RESOLUTION = 1.03
+SHORTER = [0.8, 0.85, 0.9, 0.95]
 
 
 def peer(model):
@@ -66,15 +69,18 @@ def seconds_per_token(hardware, stack, mode, length):
     return None
 
 
-def longest(measure, guess):
+def longest(measure, guess, fails=None):
     """The greatest length that `measure` finishes, and what it gave."""
-    fits, fails, length = (0, None), None, guess
+    fits, length = (0, None), guess
     while fails is None or fails > RESOLUTION * fits[0] + 1:
         if (seconds := measure(length)) is None:
             fails = length
         else:
             fits = length, seconds
         length = length * 5 // 4 if fails is None else (fits[0] + fails) // 2
+    for length in (int(share * fits[0]) for share in SHORTER):
+        if length and measure(length) is None:
+            return longest(measure, length * 9 // 10, fails=length)
     return fits
 
 
