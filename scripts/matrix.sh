@@ -40,9 +40,9 @@ run_entry() {
   unset CI # Some tests are for one torch only, and say so by skipping.
   python -m torch_storage_ext info
   local status=0
-  python -m pytest -q -n 2 || status=1
+  python -m pytest -q -n 2 --dist worksteal || status=1
   # The simulated device needs torch 2.9.
-  [ "$1" = 2.6 ] || python -m pytest -q -n 2 --sim-device || status=1
+  [ "$1" = 2.6 ] || python -m pytest -q -n 2 --dist worksteal --sim-device || status=1
   return $status
 }
 

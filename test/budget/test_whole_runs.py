@@ -1,9 +1,13 @@
-"""Random training runs on small cards. `benchmarks/whole_runs.py` does this for many more seeds."""
+"""Whole training runs on small cards. The benchmarks of the same names try many more."""
 
 import pytest
 import torch
 
+import longest_context
+import sim_device
+from budget_support import needs_replay
 from hardware import Hardware
+from sim_device import llama, stacks
 from whole_runs import Job, trials
 
 pytestmark = [
@@ -23,3 +27,20 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
     for row in rows:
         at_the_edge = row.way < EDGE and row.problem == "slower than checkpointing"
         assert not row.problem or at_the_edge, row
+
+
+@needs_replay
+def test_a_stated_limit_fits_a_context_that_checkpointing_with_offloaded_inputs_cannot():
+    scale, hardware = longest_context.SCALE, Hardware(simulate=True)
+    peer, _, stated = longest_context.MODES.values()
+    with llama.h100(scale=scale):
+        stack = stacks.llama_8b_with_qlora("sim", 4, scale)
+        stack.set_checkpointing(True)
+        _ballast = longest_context.absent_layers(stack, longest_context.DEPTH - 4)
+        with sim_device.capacity(24 * 2**30 // scale**2):
+            finished = [
+                longest_context.seconds_per_token(hardware, stack, mode, 40_000 // scale)
+                is not None
+                for mode in (peer, stated)
+            ]
+    assert finished == [False, True]
