@@ -97,6 +97,20 @@ def test_trls_tiles_shrink_under_a_tight_limit(tmp_path):
     assert widest[0] > 0 == widest[1]
 
 
+def test_report_names_trls_default_loss_and_the_flag_then_lowers_the_peak(tmp_path):
+    reports = []
+    for chunk_loss in (False, True):
+        callback = MemoryBudgetCallback(lean_budget(tmp_path), chunk_loss=chunk_loss)
+        trainer = make_trainer(
+            "SFT", tmp_path, [callback], max_steps=2, lora=True, per_device_train_batch_size=8
+        )
+        trainer.model.resize_token_embeddings(32_000, mean_resizing=False)
+        trainer.train()
+        reports.append(callback.budget.report())
+    assert ["chunk_loss=True" in str(report) for report in reports] == [True, False]
+    assert reports[0].peak_bytes - reports[1].peak_bytes > 100 << 20  # A tile takes about 250 MiB.
+
+
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
