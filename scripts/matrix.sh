@@ -33,7 +33,7 @@ run_entry() {
   # Everything but the package's sources, so that only the wheel can be imported.
   suite=$scratch/suite-$1
   mkdir "$suite"
-  cp -r README.md pyproject.toml benchmarks docs examples scripts test "$suite"
+  cp -r README.md CHANGELOG.md pyproject.toml benchmarks docs examples scripts test "$suite"
   rm "$suite"/test/test_{install,make}.py # They need the checkout, which `make test` covers.
   cd "$suite"
   export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH OMP_NUM_THREADS=1

@@ -8,7 +8,7 @@ import sys
 # One leaked object or reference for each call shows many times over in the suite's numbers. `make
 # leaks` makes a million calls of each kind. A C++ exception costs a hundred times a call.
 CALLS = int(os.environ.get("LEAK_CALLS", "100000"))
-FAILING_CALLS = int(os.environ.get("LEAK_CALLS", "10000"))
+FAILING_CALLS = int(os.environ.get("LEAK_CALLS", "20000"))
 
 
 class MallocStatistics(ctypes.Structure):

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
-from torch_storage_ext._build import compiler_command
+from torch_storage_ext._build import compiler_command, source_dir
 
-ENGINE = ROOT / "csrc" / "offload"
+ENGINE = source_dir() / "offload"
 MB = 10**6
 PLAIN_PEAK = 37 * MB  # Of a step whose records take 1 MB each.
 CHEAP, DEAR, OPAQUE = range(3)

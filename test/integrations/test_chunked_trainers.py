@@ -2,12 +2,12 @@
 
 import contextlib
 import socket
+import sys
 
 import pytest
 import torch
 import transformers
 from torch.nn import functional
-from trl.kernels import ChunkedLogProbFunction
 
 from integrations.checks import lean_budget
 from integrations.language_models import LogitsWatch, assert_close
@@ -23,6 +23,8 @@ from support import ROOT, run_python
 from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|trl|peft|datasets|torch)")
+TRL_HAS_TILES = sys.version_info >= (3, 11)  # Its last release for Python 3.10 has another loss.
+needs_tiles = pytest.mark.skipif(not TRL_HAS_TILES, reason="chunk_loss refuses this TRL's loss")
 # Adam would hide a gradient of the wrong size, and so would clipping.
 SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0, "max_steps": 2}
 
@@ -34,7 +36,10 @@ def chunking_callback(folder):
 def assert_nothing_is_patched(trainer, callback):
     assert_trainer_is_as_it_was(trainer, callback.budget)
     assert "compute_loss" not in vars(trainer)
-    assert "apply" not in vars(ChunkedLogProbFunction)
+    if TRL_HAS_TILES:
+        from trl.kernels import ChunkedLogProbFunction
+
+        assert "apply" not in vars(ChunkedLogProbFunction)
 
 
 def own_loss(outputs, labels, num_items_in_batch):
@@ -48,10 +53,15 @@ def own_loss(outputs, labels, num_items_in_batch):
     [
         ("Trainer", {}, 1e-4),
         ("Trainer", {"bf16": True}, 2e-2),
-        ("SFT", {}, 1e-4),
-        ("SFT", {"lora": True, "loss_type": "dft", "gradient_checkpointing": False}, 1e-4),
-        ("DPO", {}, 1e-3),
-        ("GRPO", {"eval_strategy": "no"}, 1e-3),
+        pytest.param("SFT", {}, 1e-4, marks=needs_tiles),
+        pytest.param(
+            "SFT",
+            {"lora": True, "loss_type": "dft", "gradient_checkpointing": False},
+            1e-4,
+            marks=needs_tiles,
+        ),
+        pytest.param("DPO", {}, 1e-3, marks=needs_tiles),
+        pytest.param("GRPO", {"eval_strategy": "no"}, 1e-3, marks=needs_tiles),
     ],
     ids=["Trainer", "Trainer-autocast", "SFT", "SFT-LoRA-DFT", "DPO", "GRPO"],
 )
@@ -86,6 +96,7 @@ def test_metrics_get_the_right_logits(tmp_path):
     assert seen[1] == pytest.approx(seen[0], abs=1e-5)
 
 
+@needs_tiles
 def test_trls_tiles_shrink_under_a_tight_limit(tmp_path):
     widest = []
     for callback in (MemoryBudgetCallback(), chunking_callback(tmp_path)):
@@ -97,6 +108,7 @@ def test_trls_tiles_shrink_under_a_tight_limit(tmp_path):
     assert widest[0] > 0 == widest[1]
 
 
+@needs_tiles
 def test_report_names_trls_default_loss_and_the_flag_then_lowers_the_peak(tmp_path):
     reports = []
     for chunk_loss in (False, True):
@@ -175,6 +187,8 @@ class TestSettingsThatLimitTheBudget:
 
     @pytest.mark.parametrize("is_set_on_the_model", [False, True])
     def test_checkpointings_own_offload(self, is_set_on_the_model, caplog, monkeypatch, tmp_path):
+        if not hasattr(transformers.PreTrainedModel, "activation_checkpointing_enable"):
+            pytest.skip("this transformers cannot offload a checkpoint's inputs")
         monkeypatch.setattr(  # It would pin memory, which needs an accelerator.
             transformers.modeling_utils, "save_on_cpu", lambda **_: contextlib.nullcontext()
         )

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from budget_support import REPLAYS_OPS
 from offload_support import assert_identical, assert_same_as_plain, leaf, offloader_for, round_trip
 from support import ROOT, run_python
 
@@ -36,6 +37,9 @@ def test_ddp_and_fsdp2_ranks_share_a_directory_and_copy_no_parameter(tmp_path):
             offloaded, recomputed, total = reports[rank, kind, "offloader"]
             assert (offloaded, recomputed) == (total, 0)
             offloaded, recomputed, _ = reports[rank, kind, "budget"]
+            if not REPLAYS_OPS:
+                assert (offloaded, recomputed) == (total, 0)
+                continue
             assert 0 < offloaded < total
             assert recomputed > 0
             offloaded, with_products, _ = reports[rank, kind, "budget without offloading"]
