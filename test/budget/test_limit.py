@@ -9,7 +9,7 @@ import torch
 
 import sim_device
 import torch_storage_ext as tse
-from budget_support import REPLAYS_OPS
+from budget_support import REPLAYS_OPS, needs_replay
 from offload_support import MIB, Probe, assert_identical, gradients, leaf
 from sim_device import llama
 from sim_device.transformer import Transformer, random_tokens
@@ -132,7 +132,7 @@ def backward_inside_one_long_block(context, model):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("offload", [True, False])
+@pytest.mark.parametrize("offload", [True, pytest.param(False, marks=needs_replay)])
 @pytest.mark.parametrize(
     "training",
     [
@@ -143,7 +143,8 @@ def backward_inside_one_long_block(context, model):
         alternating_graphs,
         alternating_depths,
         first_op_on_a_side_stream,
-        loss_outside_the_block,
+        # With copies alone, its first step passes the limit, as docs/budget.md says.
+        pytest.param(loss_outside_the_block, marks=needs_replay),
         backward_inside_one_long_block,
     ],
 )
@@ -184,7 +185,8 @@ def test_when_everything_fits_nothing_moves_after_the_first_steps(training, mode
     list(training(budget, model))
     moved = budget.stats.bytes_offloaded, budget.stats.bytes_recomputed
     list(training(budget, model))
-    assert (budget.stats.bytes_offloaded, budget.stats.bytes_recomputed) == moved > (0, 0)
+    assert (budget.stats.bytes_offloaded, budget.stats.bytes_recomputed) == moved
+    assert moved > (0, 0) or not REPLAYS_OPS  # A copy that is called off does not count.
 
 
 @pytest.mark.sim
@@ -224,7 +226,11 @@ def test_warning_does_not_count_activations_made_before_the_first_save_as_state(
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("link", "recompute", "offloaded", "recomputed"),
-    [(300, True, (0.8, 1), (0, 0.2)), (3, True, (0, 0.2), (0.8, 1)), (3, False, (1, 1), (0, 0))],
+    [
+        (300, True, (0.8, 1), (0, 0.2)),
+        pytest.param(3, True, (0, 0.2), (0.8, 1), marks=needs_replay),
+        (3, False, (1, 1), (0, 0)),
+    ],
 )
 def test_choice_follows_the_measured_link(link, recompute, offloaded, recomputed, model):
     limit = max(steady(PLAIN, model)) * 2 // 3
