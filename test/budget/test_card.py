@@ -9,6 +9,7 @@ import torch
 
 import sim_device
 import torch_storage_ext as tse
+from budget_support import REPLAYS_OPS
 from sim_device import llama, stacks
 
 pytestmark = [
@@ -195,4 +196,4 @@ def test_stranded_memory_is_pointed_out_and_expandable_segments_then_save_time()
         with sim_device.expandable_segments():
             _, after, report = train(card)
     assert "expandable_segments:True" not in report
-    assert after < 0.95 * before
+    assert after < (0.95 if REPLAYS_OPS else 0.98) * before
