@@ -13,7 +13,6 @@ layers that run.
 import argparse
 import contextlib
 import functools
-import gc
 import warnings
 
 import torch
@@ -52,8 +51,7 @@ MODES = {
 def seconds_per_token(hardware, stack, mode, length):
     """None if the card is too small."""
     stack.model.zero_grad()
-    gc.collect()
-    torch.accelerator.empty_cache()
+    sim_device.free_leftovers()
     hooks, chunks = mode(stack.model)
     trained = [each for each in stack.model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, foreach=False)

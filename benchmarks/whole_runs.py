@@ -10,7 +10,6 @@ trains with it off. A real accelerator gets its capacity from a memory fraction.
 
 import contextlib
 import functools
-import gc
 import random
 import sys
 import warnings
@@ -75,8 +74,7 @@ class Job:
         self.stack.model.zero_grad()
         self.stack.model.load_state_dict(self.start)
         self.stack.set_checkpointing(checkpointing)
-        gc.collect()
-        torch.accelerator.empty_cache()
+        sim_device.free_leftovers()
         torch.accelerator.reset_peak_memory_stats()
         settings = {"min_bytes": llama.MIN_BYTES} if self.hardware.simulated else {}
         context = tse.MemoryBudget(**settings) if budget else contextlib.nullcontext()

@@ -91,6 +91,7 @@ def test_a_stated_limit_fits_a_batch_that_checkpointing_cannot(stack):
     with sim_device.capacity(card_between(stack, 0.05)):
         with pytest.raises(torch.OutOfMemoryError):
             step(PLAIN, stack, batch=5)
+        sim_device.free_leftovers()
         ours = budget("85%")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "MemoryBudget could not keep")
@@ -152,7 +153,7 @@ def test_a_search_for_the_batch_size_ends_no_lower_than_with_checkpointing(stack
     def largest(context):
         @find_executable_batch_size(starting_batch_size=8)
         def train(batch):
-            sim_device.empty_caches()
+            sim_device.free_leftovers()
             try:
                 for _ in range(2):
                     step(context, stack, batch)
@@ -162,7 +163,6 @@ def test_a_search_for_the_batch_size_ends_no_lower_than_with_checkpointing(stack
 
         return train()
 
-    # At the very edge of a batch's need, what earlier tests left in the allocator would decide.
     card = sum(reserved_by(stack, checkpointing=True, batch=batch) for batch in (5, 6)) // 2
     with sim_device.capacity(card), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "MemoryBudget could not keep")
@@ -191,8 +191,7 @@ def test_stranded_memory_is_pointed_out_and_expandable_segments_then_save_time()
     with llama.h100():
         card, before, report = train()
         assert "expandable_segments:True" in report
-        gc.collect()
-        sim_device.empty_caches()
+        sim_device.free_leftovers()
         with sim_device.expandable_segments():
             _, after, report = train(card)
     assert "expandable_segments:True" not in report

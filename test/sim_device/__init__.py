@@ -15,6 +15,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import gc
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ __all__ = [
     "empty_caches",
     "expandable_segments",
     "failing_pinning",
+    "free_leftovers",
     "host_access",
     "ignoring",
     "launch",
@@ -160,6 +162,18 @@ def touched_devices():
 def empty_caches():
     """Releases the freed device and pinned blocks that the allocators keep."""
     _library().sim_release_pinned_cache()
+    torch.accelerator.empty_cache()
+
+
+def free_leftovers():
+    """Gives back all that earlier steps have left on the accelerator, which may be a real one.
+
+    A backward pass that fails raises its error while autograd's thread still holds the graph. An
+    empty pass through that thread ends only after it has let go.
+    """
+    nothing = torch.empty(0, device=torch.accelerator.current_accelerator(), requires_grad=True)
+    nothing.backward(nothing.detach())
+    gc.collect()
     torch.accelerator.empty_cache()
 
 

@@ -36,7 +36,7 @@ def pytest_runtest_setup():
     # pytest keeps the last failure for a debugger, and with it that test's tensors.
     for name in ("last_exc", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
-    gc.collect()
+    sim_device.free_leftovers()
     for index in range(torch.accelerator.device_count()):
         torch.accelerator.synchronize(index)
     sim_device.empty_caches()
