@@ -1,7 +1,5 @@
 #include "costs.h"
 
-#include <c10/util/hash.h>
-
 #include <cmath>
 
 #include "offload/base/streams.h"
@@ -37,7 +35,7 @@ Costs::Work Costs::work_of(const OpCall& call) {
 void Costs::begin_step() {
   for (; !samples_.empty() && samples_.front().ended->query(); samples_.pop_front()) {
     const Sample& sample = samples_.front();
-    learn(sample.kind, sample.work, sample.began->elapsedTime(*sample.ended) / 1e3);
+    learn(sample.key, sample.work, sample.began->elapsedTime(*sample.ended) / 1e3);
   }
   is_timing_ = std::exchange(wants_timing_, false);
   began_seconds_ = 0;
@@ -60,7 +58,7 @@ void Costs::start() {
 
 double Costs::stop(const OpCall& call) {
   const Work work = work_of(call);
-  const size_t key = c10::get_hash(call.kind(), std::ilogb(work.bytes), std::ilogb(work.flops + 1));
+  const Key key(call.kind(), std::ilogb(work.bytes), std::ilogb(work.flops + 1));
   if (device_.is_cpu() && began_seconds_ > 0) {
     learn(key, work, now_seconds() - began_seconds_);
   }
@@ -76,7 +74,7 @@ double Costs::stop(const OpCall& call) {
              : std::max(work.bytes * seconds_per_byte_, work.flops * seconds_per_flop_);
 }
 
-void Costs::learn(size_t key, const Work& work, double seconds) {
+void Costs::learn(const Key& key, const Work& work, double seconds) {
   double& rate = kinds_[key].seconds_per_amount;
   rate = rate > 0 ? std::min(rate, seconds / work.amount()) : seconds / work.amount();
   // The largest calls show the device's rates best.

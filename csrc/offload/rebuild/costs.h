@@ -2,7 +2,9 @@
 #pragma once
 
 #include <c10/core/Event.h>
+#include <c10/util/hash.h>
 
+#include <tuple>
 #include <unordered_map>
 
 #include "observer.h"
@@ -32,22 +34,24 @@ class Costs {
       return flops > 0 ? flops : bytes;
     }
   };
+  // The op, and the powers of two of its bytes and of its arithmetic.
+  using Key = std::tuple<size_t, int, int>;
   struct Kind {
     double seconds_per_amount = 0;
     int samples = 0;
   };
   struct Sample {
-    size_t kind;
+    Key key;
     Work work;
     std::unique_ptr<c10::Event> began, ended;
   };
 
   static Work work_of(const OpCall& call);
-  void learn(size_t kind, const Work& work, double seconds);
+  void learn(const Key& key, const Work& work, double seconds);
   void record(std::unique_ptr<c10::Event>& event) const;
 
   const c10::Device device_;
-  std::unordered_map<size_t, Kind> kinds_;
+  std::unordered_map<Key, Kind, c10::hash<Key>> kinds_;
   // For kinds that have not been timed. Until some have, only the ratio of the two means anything.
   double seconds_per_byte_ = plan::kUntimedSecondsPerByte,
          seconds_per_flop_ = plan::kUntimedSecondsPerFlop;
