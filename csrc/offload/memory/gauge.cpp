@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "arena.h"
+#include "offload/plan/constants.h"
 
 #ifdef __linux__
 #include <fcntl.h>
@@ -111,9 +112,7 @@ Gauge::Peak Gauge::read_accelerator() {
     return {exact, exact, size_t(loose), exact};
   }
   const auto most = size_t(std::max(std::min(loose, counts.peak_bytes), counts.current_bytes));
-  // A node of backward makes its gradients before it frees anything. A longer run of allocations
-  // is that of several nodes, with frees between them.
-  constexpr int64_t kAllocationsOfANode = 3;
+  using plan::kAllocationsOfANode;
   const int64_t count = std::max(counts.allocations - before.allocations, kAllocationsOfANode);
   const size_t ends = std::min(size_t(std::max(before.current_bytes, counts.current_bytes)), most);
   return {most, used_bytes_, size_t(loose), ends + (most - ends) * kAllocationsOfANode / count};

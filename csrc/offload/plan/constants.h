@@ -65,6 +65,10 @@ constexpr double kForecastErrorShare = 0.05;
 // this many decision points. That is about a layer.
 constexpr size_t kRecentPoints = 48;
 
+// A node of backward makes about this many gradients before it frees anything. A longer run of
+// allocations is that of several nodes, with frees between them.
+constexpr int64_t kAllocationsOfANode = 3;
+
 // Choosing ----------------------------------------------------------------------------------------
 
 // Prices are ranked in steps of about a fifth. Within a step the oldest unit goes first, because
