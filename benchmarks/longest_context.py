@@ -82,6 +82,17 @@ def longest(measure, guess, fails=None):
     return fits
 
 
+@contextlib.contextmanager
+def full_size_model(layers):
+    """Yields a stack with that many layers, beside a tensor that takes the room of the others."""
+    with llama.h100(scale=SCALE):
+        torch.manual_seed(0)
+        stack = stacks.llama_8b_with_qlora("sim", layers, SCALE)
+        stack.set_checkpointing(True)
+        _ballast = absent_layers(stack, DEPTH - layers)
+        yield stack
+
+
 def absent_layers(stack, count):
     """A tensor as large as that many layers. A trainable weight has a gradient and two moments."""
     layer = stack.model.get_base_model().model.layers[0]
@@ -98,11 +109,7 @@ def main():
     warnings.filterwarnings("ignore", "MemoryBudget could not keep|A new MemoryBudget")
 
     hardware = Hardware(simulate=True)
-    with llama.h100(scale=SCALE):
-        torch.manual_seed(0)
-        stack = stacks.llama_8b_with_qlora(hardware.device, options.layers, SCALE)
-        stack.set_checkpointing(True)
-        _ballast = absent_layers(stack, DEPTH - options.layers)
+    with full_size_model(options.layers) as stack:
         resident_gib = torch.accelerator.memory_allocated() * SCALE**2 / 2**30
         print(f"{hardware}. Weights and state take {resident_gib:.1f} GiB.\n")
         print_heading("Card", "Mode", "Tokens", "Ratio", "µs a token", "At the peer's length")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import sim_device
-import torch_storage_ext as tse
 from budget_support import REPLAYS_OPS
 from sim_device import llama, stacks
+from sim_device.llama import budget
 
 pytestmark = [
     pytest.mark.sim,
@@ -26,10 +26,6 @@ def stack():
         built.set_checkpointing(True)
         step(PLAIN, built)  # The gradients stay from now on.
         yield built
-
-
-def budget(limit=None, **settings):
-    return tse.MemoryBudget(limit, min_bytes=llama.MIN_BYTES, **settings)
 
 
 def step(context, stack, batch=4, length=64):
@@ -100,8 +96,13 @@ def test_a_stated_limit_fits_a_batch_that_checkpointing_cannot(stack):
     assert ours.report().offloaded_bytes > 0
 
 
-@pytest.mark.filterwarnings("ignore:MemoryBudget could not keep")
-@pytest.mark.parametrize(("checkpointing", "share"), [(True, 0.5), (False, 0.3)])
+@pytest.mark.parametrize(
+    ("checkpointing", "share"),
+    [
+        (True, 0.5),
+        pytest.param(False, 0.3, marks=pytest.mark.filterwarnings("ignore:MemoryBudget could not")),
+    ],
+)
 def test_a_failed_step_leaks_nothing_and_runs_leaner_when_it_is_tried_again(
     checkpointing, share, stack
 ):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import sim_device
-import torch_storage_ext as tse
 from sim_device import llama, stacks
+from sim_device.llama import budget
 from torch_storage_ext.integrations.transformers import chunked_loss
 
 pytestmark = pytest.mark.sim
@@ -27,10 +27,6 @@ def build(name, checkpointing=False):
     stack.set_checkpointing(checkpointing)
     stack.loss(stack.tokens(1, 8)).backward()  # The gradients stay from now on.
     return stack
-
-
-def budget(limit, **settings):
-    return tse.MemoryBudget(limit, min_bytes=llama.MIN_BYTES, **settings)
 
 
 def step(context, stack, batch=4, chunked=False):

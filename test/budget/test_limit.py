@@ -64,7 +64,9 @@ def accumulation_with_adam(context, model):
         optimizer.step()
 
 
-def several_live_graphs(context, model):
+def live_graphs(context, model, schedule):
+    """`schedule` gives each step's number of graphs, and whether they share a backward pass."""
+
     def work(count, together):
         losses = []
         for _ in range(count):
@@ -73,20 +75,18 @@ def several_live_graphs(context, model):
         for loss in [sum(losses)] if together else losses:
             loss.backward()
 
-    for count, together in [(1, True), (1, True), (2, True), (2, False), (3, False), (3, True)]:
+    for count, together in schedule:
         model.zero_grad()
         yield watched(lambda count=count, together=together: work(count, together))
 
 
-def alternating_graphs(context, model):
-    def work(count):
-        with context:
-            losses = [llama.llama_loss(model, tokens(length=96)) for _ in range(count)]
-        sum(losses).backward()
+def several_live_graphs(context, model):
+    schedule = [(1, True), (1, True), (2, True), (2, False), (3, False), (3, True)]
+    return live_graphs(context, model, schedule)
 
-    for count in (1, 3, 1, 3, 1, 3):
-        model.zero_grad()
-        yield watched(lambda count=count: work(count))
+
+def alternating_graphs(context, model):
+    return live_graphs(context, model, [(1, True), (3, True)] * 3)
 
 
 def alternating_depths(context, model):

@@ -7,7 +7,6 @@ import longest_context
 import sim_device
 from budget_support import needs_replay
 from hardware import Hardware
-from sim_device import llama, stacks
 from whole_runs import Job, trials
 
 pytestmark = [
@@ -33,14 +32,9 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
 def test_a_stated_limit_fits_a_context_that_checkpointing_with_offloaded_inputs_cannot():
     scale, hardware = longest_context.SCALE, Hardware(simulate=True)
     peer, _, stated = longest_context.MODES.values()
-    with llama.h100(scale=scale):
-        stack = stacks.llama_8b_with_qlora("sim", 4, scale)
-        stack.set_checkpointing(True)
-        _ballast = longest_context.absent_layers(stack, longest_context.DEPTH - 4)
-        with sim_device.capacity(24 * 2**30 // scale**2):
-            finished = [
-                longest_context.seconds_per_token(hardware, stack, mode, 40_000 // scale)
-                is not None
-                for mode in (peer, stated)
-            ]
+    with longest_context.full_size_model(4) as stack, sim_device.capacity(24 * 2**30 // scale**2):
+        finished = [
+            longest_context.seconds_per_token(hardware, stack, mode, 40_000 // scale) is not None
+            for mode in (peer, stated)
+        ]
     assert finished == [False, True]

@@ -264,9 +264,7 @@ def test_optimizer_that_steps_inside_backward_gets_the_plain_gradient(make, chan
             leaf(device, 124, 124, dtype=torch.float64),
             make(leaf(device, 124, 124, dtype=torch.float64).detach()),
         )
-        weight.register_post_accumulate_grad_hook(
-            lambda _: (weight.data.sub_(weight.grad), None)[1]
-        )
+        weight.register_post_accumulate_grad_hook(lambda it: (it.data.sub_(it.grad), None)[1])
         with context:
             loss = finish(weight * 2 + noise, weight * 3)
         change(noise.data)

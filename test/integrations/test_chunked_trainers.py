@@ -16,7 +16,6 @@ from integrations.test_transformers import (
     assert_trainer_is_as_it_was,
     losses,
     make_trainer,
-    quick_garbage_collection,  # noqa: F401
     train,
 )
 from support import ROOT, run_python

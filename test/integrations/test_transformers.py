@@ -1,7 +1,6 @@
 """`MemoryBudgetCallback` in transformers' and TRL's trainers. The oracle is a run without it."""
 
 import copy
-import gc
 import pickle
 import types
 
@@ -28,14 +27,6 @@ from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|trl|peft|datasets|torch)")
 WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(62))]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_garbage_collection():
-    """Every run starts with a full collection, which would otherwise take longer than the run."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def make_tokenizer():

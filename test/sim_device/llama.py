@@ -13,6 +13,8 @@ import contextlib
 import torch
 import transformers
 
+import torch_storage_ext as tse
+
 from . import Rates, allocator_scale, rates
 
 SCALE = 32
@@ -40,6 +42,10 @@ def h100(link_gb_per_second=50, scale=SCALE):
     """
     with rates(h100_rates(link_gb_per_second, scale)), allocator_scale(scale**2):
         yield
+
+
+def budget(limit=None, **settings):
+    return tse.MemoryBudget(limit, min_bytes=MIN_BYTES, **settings)
 
 
 def sizes(layers, scale, words=_WORDS):
