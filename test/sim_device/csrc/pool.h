@@ -114,6 +114,9 @@ class Pool {
   // The most addresses that one expandable segment takes from the host.
   static constexpr size_t kMaxExpandableBytes = size_t{1} << 37;
 
+  // At any scale. A program that looks at a tensor's alignment then sees the same on every run.
+  static constexpr size_t kSegmentAlignment = 512;
+
   struct Segment {
     HostBuffer buffer;
     size_t bytes;
@@ -197,7 +200,7 @@ class Pool {
     if (length > available_bytes) {
       return std::nullopt;
     }
-    const Range segment = add_segment(host_buffer(length, rules_.unit_bytes()), length);
+    const Range segment = add_segment(host_buffer(length, kSegmentAlignment), length);
     reserve(segment);
     ++totals_.segments;
     return segment;
