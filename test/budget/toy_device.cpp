@@ -23,9 +23,9 @@ constexpr size_t kLayers = 12, kKinds = 3;
 constexpr double kOpSeconds = 1e-3;
 constexpr std::array<std::optional<double>, kKinds> kRebuildSeconds{1e-5, 1e-3, std::nullopt};
 
-class Device final : public Units {
+class Toy final : public Device {
  public:
-  Device(size_t limit_bytes, double link, bool offloads)
+  Toy(size_t limit_bytes, double link, bool offloads)
       : limit_bytes_(limit_bytes), link_(link), planner_({offloads}) {}
 
   void train(size_t nbytes, size_t spike_bytes) {
@@ -75,6 +75,10 @@ class Device final : public Units {
     return Quote{Quote::Kind::kRecord, nbytes_, kRebuildSeconds[found->second.kind]};
   }
 
+  bool can_allocate(const Sizes& /*sizes*/) override {
+    return true;  // Nothing is stranded here.
+  }
+
  private:
   enum class State { kKept, kLeaving, kGone };
   struct Record {
@@ -109,8 +113,8 @@ class Device final : public Units {
 
   void decide(const Site& site, size_t wanted_bytes) {
     planner_.arrive(site, level(), take_peak());
-    for (Move move;
-         (move = planner_.next_move(level(), *this, wanted_bytes, 0)).kind != Move::Kind::kDone;) {
+    for (Move move; (move = planner_.next_move(level(), *this, {wanted_bytes}, 0)).kind !=
+                    Move::Kind::kDone;) {
       make(move);
     }
     planner_.depart(level());
@@ -148,7 +152,7 @@ class Device final : public Units {
 }  // namespace
 
 int main(int /*count*/, char** arguments) {
-  Device device(std::stoull(arguments[1]), std::stod(arguments[2]), std::stoi(arguments[3]));
+  Toy device(std::stoull(arguments[1]), std::stod(arguments[2]), std::stoi(arguments[3]));
   for (size_t nbytes, spike_bytes; std::cin >> nbytes >> spike_bytes;) {
     device.train(nbytes, spike_bytes);
   }

@@ -129,6 +129,29 @@ inline bool is_built_in(const torch::autograd::Node& node) {
   return std::strstr(typeid(node).name(), "generated") != nullptr;
 }
 
+// The bytes of each plain dense gradient on the device that the running node is going to make.
+inline std::vector<size_t> gradient_sizes(c10::Device device) {
+  std::vector<size_t> sizes;
+  const auto node = torch::autograd::get_current_node();
+  for (size_t index = 0; node && index < node->num_outputs(); ++index) {
+    const auto& edge = node->next_edge(index);
+    if (!edge.is_valid() || !node->task_should_compute_output(index)) {
+      continue;
+    }
+    const auto& input = edge.function->input_metadata(edge.input_nr);
+    if (!input.was_default_constructed() && input.device() == device &&
+        input.layout() == at::kStrided && !input.is_nested_tensor() &&
+        !input.is_tensor_subclass()) {
+      size_t nbytes = input.dtype().itemsize();
+      for (const c10::SymInt& length : input.shape_as_dim_vector()) {
+        nbytes *= size_t(length.maybe_as_int().value_or(0));
+      }
+      sizes.push_back(nbytes);
+    }
+  }
+  return sizes;
+}
+
 // Null for no node. The text lives as long as the process, and equal names have one address.
 inline const char* lasting_name(const torch::autograd::Node* node) {
   static auto* names = new std::unordered_set<std::string>;

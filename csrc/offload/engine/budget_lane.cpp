@@ -141,7 +141,9 @@ void BudgetLane::note_op(OpCall& call) {
 void BudgetLane::advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) {
   prefetcher_ = prefetcher;
   prefetcher->advance_to(place, planner_.expected_nodes());
-  planner_.note_backward_at(prefetcher->forward_seconds());
+  planner_.note_backward_at(
+      prefetcher->forward_seconds(),
+      gauge_.stranded_bytes() > 0 ? compat::gradient_sizes(ledger->device) : plan::Sizes());
 }
 
 void BudgetLane::on_arrival(const plan::Site& site, const plan::Peak& peak) {
@@ -159,16 +161,18 @@ void BudgetLane::balance(Phase phase, const Records& wanted) {
   if (ledger->device.is_cpu()) {
     outbox_.finish_done();
   }
-  size_t wanted_bytes = 0, working_bytes = 0;
+  plan::Sizes wanted_sizes;
+  size_t working_bytes = 0;
   for (const auto& record : with_sources(wanted)) {
     if (record->state() == State::kDropped) {
       working_bytes =
           std::max(working_bytes, record->rebuilder()->working_bytes() - record->nbytes);
     }
-    wanted_bytes +=
-        record->state() == State::kDropped || record->state() == State::kAway ? record->nbytes : 0;
+    if (record->state() == State::kDropped || record->state() == State::kAway) {
+      wanted_sizes.push_back(record->nbytes);
+    }
   }
-  make_moves(wanted_bytes, working_bytes);
+  make_moves(wanted_sizes, working_bytes);
   if (ledger->device.is_cpu() && planner_.limit_bytes() > 0) {
     // The arena's free pages are resident too.
     const size_t room =
@@ -179,11 +183,11 @@ void BudgetLane::balance(Phase phase, const Records& wanted) {
   }
 }
 
-void BudgetLane::make_moves(size_t wanted_bytes, size_t working_bytes) {
+void BudgetLane::make_moves(const plan::Sizes& wanted, size_t working_bytes) {
   for (;;) {
     offer_units(/*all=*/false);
     const size_t expected_nodes = planner_.expected_nodes();
-    const plan::Move move = planner_.next_move(level(), *this, wanted_bytes, working_bytes);
+    const plan::Move move = planner_.next_move(level(), *this, wanted, working_bytes);
     const auto prefetcher =
         planner_.expected_nodes() < expected_nodes ? prefetcher_.lock() : nullptr;
     if (move.kind != plan::Move::Kind::kDone) {
@@ -203,7 +207,7 @@ void BudgetLane::make_moves(size_t wanted_bytes, size_t working_bytes) {
 size_t BudgetLane::spare_bytes() {
   open_step();
   decide({Phase::kForward, uint64_t(this)});
-  make_moves(0, planner_.bytes_to_make_spare());
+  make_moves({}, planner_.bytes_to_make_spare());
   depart();
   return planner_.spare_bytes(level());
 }
@@ -283,6 +287,7 @@ std::optional<plan::Quote> BudgetLane::quote(plan::UnitId unit) {
 }
 
 void BudgetLane::make(const plan::Move& move) {
+  costs_.note_disturbance();
   if (move.kind == plan::Move::Kind::kReleaseCache) {
     return release_cache();
   }

@@ -10,7 +10,7 @@
 namespace tse::offload {
 
 // Tells the planner what happens, and makes the moves that it gives. It chooses nothing itself.
-class BudgetLane final : public Lane, private plan::Units {
+class BudgetLane final : public Lane, private plan::Device {
  public:
   // `keeper` is a DeviceLimit of offload/_limits.py.
   BudgetLane(Parts parts, py::object keeper, bool recomputes, size_t min_bytes);
@@ -40,12 +40,15 @@ class BudgetLane final : public Lane, private plan::Units {
   bool admits(const Prefetcher& prefetcher, const Prefetcher::Request& request) override;
 
   std::optional<plan::Quote> quote(plan::UnitId unit) override;
+  bool can_allocate(const plan::Sizes& sizes) override {
+    return gauge_.try_allocating(sizes);
+  }
   // Null if there is no such unit, or it cannot be evicted now.
   std::shared_ptr<Unit> unit_numbered(plan::UnitId unit) const;
   // Its price falls when one of its records is let go of, or is dropped.
   void offer_region_of(plan::UnitId unit);
   void offer_units(bool all);
-  void make_moves(size_t wanted_bytes, size_t working_bytes);
+  void make_moves(const plan::Sizes& wanted, size_t working_bytes);
   void make(const plan::Move& move);
   void note_stream();
   void release_cache();

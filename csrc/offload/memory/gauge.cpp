@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "arena.h"
+#include "offload/base/raw_tensors.h"
 #include "offload/plan/constants.h"
 
 #ifdef __linux__
@@ -52,6 +53,22 @@ void Gauge::read() {
       std::max(peak_.certain_bytes, since.certain_bytes),
       std::max(peak_.loose_bytes, since.loose_bytes),
       std::max(peak_.likely_bytes, since.likely_bytes)};
+}
+
+bool Gauge::try_allocating(const plan::Sizes& sizes) {
+  read();
+  bool fits = true;
+  try {
+    std::vector<c10::Storage> storages;
+    for (const size_t nbytes : sizes) {
+      storages.push_back(allocate_storage(device_, nbytes));
+    }
+  } catch (const c10::OutOfMemoryError&) {
+    fits = false;
+  }
+  const auto before = std::exchange(counts_, read_counts());
+  failed_trials_ += counts_.failures - before.failures;
+  return fits;
 }
 
 Gauge::Peak Gauge::read_process() {

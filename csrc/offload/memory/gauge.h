@@ -28,6 +28,9 @@ class Gauge {
     return std::exchange(peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
   }
 
+  // Whether the allocator can give all these at once. They count in no reading.
+  bool try_allocating(const plan::Sizes& sizes);
+
   // At the last reading.
   size_t used_bytes() const {
     return used_bytes_;
@@ -38,9 +41,9 @@ class Gauge {
   size_t stranded_bytes() const {
     return size_t(counts_.stranded_bytes);
   }
-  // How many allocations have failed.
+  // How many allocations have failed, but for trials.
   int64_t failures() const {
-    return counts_.failures;
+    return counts_.failures - failed_trials_;
   }
 
  private:
@@ -53,6 +56,7 @@ class Gauge {
   const bool essential_;
   bool is_blind_ = false;
   compat::AllocatorCounts counts_{};
+  int64_t failed_trials_ = 0;
   size_t used_bytes_ = 0;
   Peak peak_;
   int64_t outside_arena_bytes_ = 0;

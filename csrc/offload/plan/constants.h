@@ -47,6 +47,18 @@ constexpr double kSameSizeShare = 0.9;
 // More would evict activations, which costs more than larger chunks gain.
 constexpr double kShareOfRoomOnRequest = 0.5;
 
+// Tensors are tried out on a card once it has less than this many times their size to spare. A
+// trial splits a jump into no more than the second number of pieces.
+constexpr size_t kTrialFactor = 2;
+constexpr size_t kMaxTrialPieces = 16;
+
+// To make a hole for a tensor, only records of at least this share of its size are worth a cost.
+// Smaller ones mostly leave more stranded memory.
+constexpr double kShareThatMakesAHole = 0.5;
+
+// A loss that takes more than this share of a card's room cannot afford to lose a segment or two.
+constexpr double kShareOfRoomOfALargeLoss = 0.5;
+
 // Forecasts ---------------------------------------------------------------------------------------
 
 // A jump is remembered for between one and two times this many steps. It has to outlast an
@@ -56,6 +68,10 @@ constexpr int64_t kRememberedSteps = 64;
 // After a site that has never been seen, memory may rise this many times the largest jump so far.
 // A backward node often makes two gradients where its op made one result.
 constexpr double kUnknownJumpFactor = 2;
+
+// Sites that are this many times as large as the same ones earlier in the step are another place in
+// the model, and not a larger batch. Their jump is unknown.
+constexpr double kMaxGrowthWithinAStep = 8;
 
 // A step's size is forecast from a few saves. An excess below this share of the room may be an
 // error of that, and if it is not, a few cheap drops deal with it.

@@ -1,11 +1,25 @@
 // What the planner is told, and what it answers. Nothing in this folder knows a tensor or a device.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <optional>
+#include <vector>
 
 namespace tse::plan {
+
+// Of several tensors, in bytes.
+using Sizes = std::vector<size_t>;
+
+inline size_t total_of(const Sizes& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), size_t(0));
+}
+
+inline size_t largest_of(const Sizes& sizes) {
+  return sizes.empty() ? 0 : *std::max_element(sizes.begin(), sizes.end());
+}
 
 // `kBetween` runs from the end of a block to the next block or the backward pass.
 enum class Phase { kForward, kBetween, kBackward };
@@ -84,11 +98,14 @@ struct Quote {
   size_t region_bytes = 0;                  // Of the region that would take it along.
 };
 
-class Units {
+// What the planner may ask.
+class Device {
  public:
-  virtual ~Units() = default;
+  virtual ~Device() = default;
   // Nothing if the unit is gone, or cannot be evicted now. It is offered again when it can.
   virtual std::optional<Quote> quote(UnitId unit) = 0;
+  // See Note [Trial allocations].
+  virtual bool can_allocate(const Sizes& sizes) = 0;
 };
 
 // A record that is away, and that the running backward pass will read.

@@ -61,12 +61,13 @@ void Jumps::remember(Memories& memories, Peak jump) {
   if (memory == memories.end() ||
       kRanksPerDoubling * std::log2(size_ratio(memory->site_bytes, current_bytes_)) > 1) {
     Memory added{current_bytes_};
-    if (memory != memories.end() && memory->site_bytes < current_bytes_) {
-      added.inherited_bytes = recall(memories)->likely_bytes;
+    if (const auto known = recall(memories); known && memory->site_bytes < current_bytes_) {
+      added.inherited_bytes = known->likely_bytes;
       added.first_step = steps_;
     }
     memory = memories.insert(memories.end(), added);
   }
+  memory->net_share = double(jump.certain_bytes) / double(current_bytes_ + 1);
   // Each size keeps its own scale, so that a slowly growing batch cannot drag one along.
   const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
   const auto scaled = [&](size_t nbytes) { return size_t(std::ceil(double(nbytes) * scale)); };
@@ -97,21 +98,29 @@ std::optional<Jumps::Forecast> Jumps::recall(const Memories& memories) const {
   if (memory == memories.end()) {
     return std::nullopt;
   }
+  const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
+  if (memory->step == steps_ && growth > kMaxGrowthWithinAStep) {
+    return std::nullopt;
+  }
   const double jump = double(std::max(
       {memory->jump_bytes,
        memory->earlier_jump_bytes,
        memory->bound_bytes,
        memory->step == steps_ ? memory->earlier_bound_bytes : 0,
        memory->first_step == steps_ ? memory->inherited_bytes : 0}));
-  const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
   return Forecast{
-      true, recent_[0].nbytes, saturated(jump * growth), saturated(jump * growth * growth)};
+      true,
+      recent_[0].nbytes,
+      saturated(jump * growth),
+      saturated(jump * growth * growth),
+      saturated(std::min(jump * growth, memory->net_share * double(current_bytes_ + 1)))};
 }
 
 Jumps::Forecast Jumps::arrive(const Site& site) {
   std::rotate(recent_.begin(), recent_.end() - 1, recent_.end());
   recent_[0] = site;
-  uint64_t context = uint64_t(site.phase);
+  // A region's second run, in backward, passes the same sites as its first.
+  uint64_t context = site.phase == Phase::kBetween;
   current_bytes_ = 0;
   for (const Site& each : recent_) {
     context = (context ^ each.name) * 0x100000001b3 + (context >> 29);

@@ -16,6 +16,7 @@ void Outlook::note_save(size_t nbytes, double forward_seconds) {
   const size_t before = now_.totals.empty() ? 0 : now_.totals.back().saved_bytes;
   now_.totals.resize(std::min(now_.totals.size() + 1, kMaxTotals));
   now_.totals.back() = {before + nbytes, forward_seconds};
+  now_.largest_save_bytes = std::max(now_.largest_save_bytes, nbytes);
 }
 
 void Outlook::note_plain_bytes(size_t nbytes, size_t record_bytes) {
@@ -105,6 +106,11 @@ size_t Outlook::loss_bytes() const {
   const double own = scale() * double(last_.loss_bytes());
   const double cached = std::max(own, double(loss_bytes_.get()));
   return size_t(std::min(cached, 2 * own) + cached / kTensorsOfALoss);
+}
+
+size_t Outlook::unmarked_loss_bytes() const {
+  const double nbytes = std::max(scale(), 1.0) * kTensorsOfALoss * double(last_.largest_save_bytes);
+  return last_.bytes_at_region_end == SIZE_MAX ? size_t(nbytes) : 0;
 }
 
 bool Outlook::is_a_new_high() const {

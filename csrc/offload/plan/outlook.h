@@ -41,6 +41,12 @@ class Outlook {
   size_t largest_rise_bytes() const;
   // Whether this step needs more than the last one, and about as much as any recent one.
   bool is_a_new_high() const;
+  // Whether this step's tensors differ in size from the last one's.
+  bool changes_size() const {
+    return has_seen_a_step() && scale() != 1;
+  }
+  // What a loss may hold at once, if no region shows where it begins. Otherwise 0.
+  size_t unmarked_loss_bytes() const;
   // How much of a card that fragments is to be left for what follows the last region.
   size_t loss_bytes() const;
   // What costs less to recompute than to offload.
@@ -60,7 +66,7 @@ class Outlook {
     std::vector<Total> totals;  // At each save.
     size_t base_bytes = 0, plain_peak_bytes = 0, record_bytes = 0, cheap_bytes = 0;
     double forward_seconds = 0;
-    size_t plain_bytes = 0, bytes_at_region_end = SIZE_MAX;
+    size_t largest_save_bytes = 0, plain_bytes = 0, bytes_at_region_end = SIZE_MAX;
 
     size_t loss_bytes() const {
       return plain_peak_bytes - std::min(plain_peak_bytes, bytes_at_region_end);

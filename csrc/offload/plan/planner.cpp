@@ -62,7 +62,8 @@ void Planner::note_region_end() {
 }
 
 // Backward takes at least as long as the forward pass did over the same ops.
-void Planner::note_backward_at(double forward_seconds) {
+void Planner::note_backward_at(double forward_seconds, Sizes gradients) {
+  holes_.expect_gradients(std::move(gradients));
   step_.seconds +=
       std::max(step_.backward_at_seconds.value_or(forward_seconds) - forward_seconds, 0.0);
   step_.backward_at_seconds = forward_seconds;
@@ -80,10 +81,9 @@ void Planner::arrive(const Site& site, const Level& level, const Peak& peak) {
   learn(peak);
   temporary_bytes_.add(less_by(peak.nbytes, departed_.resident_bytes + departed_.leaving_bytes));
   step_.peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
-  const bool has_new_holes = ++points_since_drop_ < kRecentPoints;
-  unusable_bytes_ = std::min(level.stranded_bytes, has_new_holes ? unusable_bytes_ : SIZE_MAX);
   phase_ = site.phase;
   jump_ = jumps_.arrive(site);
+  holes_.arrive(site, jump_);
   departed_ = level;
 }
 
@@ -139,22 +139,14 @@ bool Planner::overfills_card(const Level& level, size_t nbytes) const {
          kUsableShareOfCard * double(step_.start.capacity_bytes);
 }
 
-bool Planner::depends_on_a_hole(const Level& level) const {
-  const size_t jump_bytes = jump_.is_known ? jump_.likely_bytes : jump_.site_bytes;
-  return level.used_bytes + jump_bytes + level.stranded_bytes > step_.start.capacity_bytes;
-}
-
 bool Planner::is_over_soft_bound(const Level& level, size_t extra_bytes) const {
   const size_t nbytes = level.used_bytes + extra_bytes;
   return nbytes > aim_bytes() || overfills_card(level, nbytes);
 }
 
 bool Planner::is_over_hard_bound(const Level& level, size_t extra_bytes) const {
-  const size_t nbytes = level.used_bytes + extra_bytes;
-  const bool trusts_holes = keeps_pace_with_checkpointing() && !outlook_.failure();
-  const size_t stranded_bytes = trusts_holes ? 0 : std::min(level.stranded_bytes, unusable_bytes_);
-  return nbytes > step_.start.limit_bytes.value_or(SIZE_MAX) ||
-         nbytes + stranded_bytes > step_.start.capacity_bytes;
+  return level.used_bytes + extra_bytes >
+         std::min(step_.start.limit_bytes.value_or(SIZE_MAX), step_.start.capacity_bytes);
 }
 
 Planner::Pressure Planner::pressure(
@@ -184,14 +176,18 @@ Planner::Pressure Planner::pressure(
 }
 
 bool Planner::releases_cache(const Level& level) const {
-  return !step_.has_released_cache && level.stranded_bytes > 0 &&
-         (step_.no_region_fits ||
-          (outlook_.is_a_new_high() && overfills_card(level, outlook_.plain_peak_bytes())));
+  if (step_.has_released_cache || level.stranded_bytes == 0) {
+    return false;
+  }
+  const size_t card_bytes = less_by(step_.start.capacity_bytes, step_.start.base_bytes);
+  const bool has_large_loss =
+      double(outlook_.unmarked_loss_bytes()) > kShareOfRoomOfALargeLoss * double(card_bytes);
+  return (has_large_loss || outlook_.is_a_new_high()) &&
+         overfills_card(level, outlook_.plain_peak_bytes());
 }
 
 bool Planner::releases_cache_after_step() const {
-  return step_.is_short && (step_.has_to_wait || !step_.keeps_no_region()) &&
-         departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
+  return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
 }
 
 size_t Planner::excess_bytes() const {
@@ -233,9 +229,9 @@ size_t Planner::max_chain_bytes(const Level& level) const {
        size_t(kChainShareOfRoom * double(level.resident_bytes))});
 }
 
-Ranking::Appraise Planner::appraiser(const Level& level, Units& units) {
-  return [this, &level, &units](UnitId unit, bool is_new) -> std::optional<Offer> {
-    const auto quote = units.quote(unit);
+Ranking::Appraise Planner::appraiser(const Level& level, Device& device) {
+  return [this, &level, &device](UnitId unit, bool is_new) -> std::optional<Offer> {
+    const auto quote = device.quote(unit);
     if (!quote) {
       return std::nullopt;
     }
@@ -262,15 +258,13 @@ Ranking::Appraise Planner::appraiser(const Level& level, Units& units) {
   };
 }
 
-std::optional<Offer> Planner::cheapest(const Level& level, Units& units, Pressure pressure) {
-  const bool accepts_any =
-      pressure == Pressure::kHard || (phase_ == Phase::kBackward && depends_on_a_hole(level));
-  return ranking_.first_to_drop(appraiser(level, units), [&](const Offer& offer) {
+std::optional<Offer> Planner::cheapest(const Level& level, Device& device, Pressure pressure) {
+  return ranking_.first_to_drop(appraiser(level, device), [&](const Offer& offer) {
     // Checkpointing would have run the regions again anyway, but would have kept all else.
     const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned ||
                              (keeps_pace_with_checkpointing() && offer.quote.region_bytes == 0 &&
                               offer.quote.kind == Quote::Kind::kRecord);
-    return !offer.quote.must_wait && (accepts_any || !costs_extra);
+    return !offer.quote.must_wait && (pressure == Pressure::kHard || !costs_extra);
   });
 }
 
@@ -284,7 +278,7 @@ double Planner::wait_seconds(const Level::Copy& copy) const {
 // Moves -------------------------------------------------------------------------------------------
 
 Move Planner::next_move(
-    const Level& level, Units& units, size_t wanted_bytes, size_t working_bytes) {
+    const Level& level, Device& device, const Sizes& wanted, size_t working_bytes) {
   if (releases_cache(level)) {
     step_.has_released_cache = true;
     return {Move::Kind::kReleaseCache};
@@ -295,19 +289,24 @@ Move Planner::next_move(
       copy->due_seconds + link_seconds_per_byte_ * double(copy->nbytes) <= step_.seconds) {
     return finish(*copy);
   }
-  const Pressure now = pressure(level, wanted_bytes, working_bytes);
+  const Pressure now = pressure(level, total_of(wanted), working_bytes);
   if (now != Pressure::kNone) {
     step_.is_short = true;
-    if (const Move move = relieve(level, units, now); move.kind != Move::Kind::kDone) {
+    if (const Move move = relieve(level, device, now); move.kind != Move::Kind::kDone) {
       return move;
     }
   }
   is_stuck_ = now == Pressure::kHard;
-  return phase_ == Phase::kForward && traits_.offloads ? copy_early(level, units) : Move{};
+  if (!is_stuck_ && level.stranded_bytes > 0) {
+    if (const Move move = make_hole(level, device, wanted); move.kind != Move::Kind::kDone) {
+      return move;
+    }
+  }
+  return phase_ == Phase::kForward && traits_.offloads ? copy_early(level, device) : Move{};
 }
 
-Move Planner::relieve(const Level& level, Units& units, Pressure pressure) {
-  const auto to_drop = cheapest(level, units, pressure);
+Move Planner::relieve(const Level& level, Device& device, Pressure pressure) {
+  const auto to_drop = cheapest(level, device, pressure);
   step_.could_drop_more = to_drop.has_value();
   const bool is_open_region = to_drop && to_drop->quote.kind == Quote::Kind::kOpenRegion;
   const double drop_price = !to_drop ? INFINITY : is_open_region ? 0 : *to_drop->seconds_per_byte;
@@ -333,7 +332,7 @@ Move Planner::relieve(const Level& level, Units& units, Pressure pressure) {
   }
   if (traits_.offloads && may_wait && drop_price > link_seconds_per_byte_) {
     const auto to_copy =
-        ranking_.first_to_copy(appraiser(level, units), [](const Offer&) { return true; });
+        ranking_.first_to_copy(appraiser(level, device), [](const Offer&) { return true; });
     if (to_copy && link_seconds_per_byte_ * double(to_copy->quote.nbytes) <= longest_wait_seconds) {
       return copy(*to_copy);
     }
@@ -341,7 +340,47 @@ Move Planner::relieve(const Level& level, Units& units, Pressure pressure) {
   return to_drop ? drop(*to_drop) : Move{};
 }
 
-Move Planner::copy_early(const Level& level, Units& units) {
+// Dropping costs little, so it is done for what is likely. Waiting is only for what is certain.
+Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted) {
+  const Sizes likely = holes_.likely_sizes(wanted), certain = holes_.certain_sizes(wanted);
+  if (have_places(likely, level, step_.start.capacity_bytes, device)) {
+    return {};
+  }
+  step_.is_short = true;
+  const auto is_large = [&](const Offer& each) {
+    return double(each.quote.nbytes) >= kShareThatMakesAHole * double(largest_of(likely));
+  };
+  auto to_drop = cheapest(level, device, Pressure::kSoft);
+  if (!to_drop) {
+    to_drop = ranking_.first_to_drop(appraiser(level, device), [&](const Offer& each) {
+      return !each.quote.must_wait && is_large(each);
+    });
+  }
+  if (to_drop) {
+    return drop(*to_drop);
+  }
+  if (certain != likely && have_places(certain, level, step_.start.capacity_bytes, device)) {
+    return {};
+  }
+  if (level.oldest_copy) {
+    return finish(*level.oldest_copy);
+  }
+  const auto to_copy =
+      traits_.offloads ? ranking_.first_to_copy(appraiser(level, device), is_large) : std::nullopt;
+  return to_copy ? copy(*to_copy) : relieve(level, device, Pressure::kHard);
+}
+
+// A release at a random moment of the forward pass waits for half of a copy that it falls into. The
+// copy's bytes gain the time that the forward pass takes for as many.
+bool Planner::risks_a_stall(const Level& level, double copy_seconds) const {
+  const size_t peak_bytes = outlook_.plain_peak_bytes();
+  const double seconds = outlook_.forward_seconds();
+  const double rise_seconds = link_seconds_per_byte_ * double(peak_bytes - step_.start.base_bytes);
+  return keeps_pace_with_checkpointing() && outlook_.changes_size() &&
+         overfills_card(level, peak_bytes) && copy_seconds * rise_seconds / 2 > seconds * seconds;
+}
+
+Move Planner::copy_early(const Level& level, Device& device) {
   const bool is_forecast =
       step_.copied_bytes + (traits_.is_accelerator ? 0 : outlook_.cheap_bytes()) < excess_bytes();
   const bool is_needed =
@@ -357,7 +396,7 @@ Move Planner::copy_early(const Level& level, Units& units) {
                                                 : step_.copied_bytes > 0;
   const auto offer = is_link_busy
                          ? std::nullopt
-                         : ranking_.first_to_copy(appraiser(level, units), [&](const Offer& each) {
+                         : ranking_.first_to_copy(appraiser(level, device), [&](const Offer& each) {
                              // Nobody knows how long that first copy will take, so it is a small
                              // one if a wait would matter.
                              return knows_the_link() || outlook_.has_seen_a_step() ||
@@ -375,7 +414,7 @@ Move Planner::copy_early(const Level& level, Units& units) {
     const bool has_no_way_back =
         !offer->seconds_per_byte &&
         kRegionsOfRoomToOffloadOne * double(offer->quote.region_bytes) > double(room_bytes());
-    if (is_too_late || has_no_way_back) {
+    if (is_too_late || has_no_way_back || risks_a_stall(level, seconds)) {
       return {};
     }
   }
@@ -405,7 +444,7 @@ bool Planner::is_time_for(const Fetch& fetch) const {
              busy_seconds + link_seconds_per_byte_ * double(fetch.away_bytes) + op_seconds_.get();
 }
 
-Move Planner::before_fetch(const Level& level, Units& units, const Fetch& fetch) {
+Move Planner::before_fetch(const Level& level, Device& device, const Fetch& fetch) {
   const double arrives_seconds =
       std::max(step_.in_seconds, step_.seconds) + link_seconds_per_byte_ * double(fetch.nbytes);
   // The second runs of dropped regions give the link more time.
@@ -423,7 +462,8 @@ Move Planner::before_fetch(const Level& level, Units& units, const Fetch& fetch)
       room_bytes() == 0 && fetch.arriving_bytes + fetch.nbytes <= margin_bytes();
   bool starts = is_negligible || !is_over_soft_bound(level, fetch.nbytes + reserve_bytes);
   if (!starts && is_due) {
-    const auto to_drop = step_.has_to_wait ? std::nullopt : cheapest(level, units, Pressure::kSoft);
+    const auto to_drop =
+        step_.has_to_wait ? std::nullopt : cheapest(level, device, Pressure::kSoft);
     if (to_drop && *to_drop->seconds_per_byte <= link_seconds_per_byte_) {
       return drop(*to_drop);
     }
@@ -431,7 +471,11 @@ Move Planner::before_fetch(const Level& level, Units& units, const Fetch& fetch)
     starts =
         counts_only_what_is_known() && !is_over_hard_bound(level, fetch.nbytes + reserve_bytes);
   }
-  if (!starts) {
+  // It must not take the hole that the node in hand is going to need.
+  if (!starts ||
+      (level.stranded_bytes > 0 &&
+       !have_places(
+           holes_.likely_sizes({fetch.nbytes}), level, step_.start.capacity_bytes, device))) {
     return {};
   }
   step_.in_seconds = arrives_seconds;
@@ -443,7 +487,6 @@ Move Planner::drop(const Offer& offer) {
       offer.quote.kind == Quote::Kind::kOpenRegion && !outlook_.has_seen_a_step();
   step_.second_run_seconds +=
       offer.quote.kind == Quote::Kind::kRegion ? *offer.quote.rebuild_seconds : 0;
-  points_since_drop_ = 0;
   return {Move::Kind::kDrop, offer.unit};
 }
 

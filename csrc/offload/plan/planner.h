@@ -25,14 +25,15 @@
 // - Regions never fill the room that the loss will need, even though they could be dropped in time.
 //   The inputs between them would stay in the loss's segments.
 // - On a card that is short, the cache is released before a step that sets a new high, and before
-//   the optimizer makes its state. That is slow, but rare.
+//   the optimizer makes its state. That is slow, but rare. With no regions to show where a large
+//   loss begins, it is released before every step, so that activations get segments of their own.
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
-//   the hard bound it counts only once a step has had to wait or has failed. Even then, the holes
-//   that drops have just made do not, as they suit the next layer's tensors.
-// - Where backward could go on only by finding a hole, it drops whatever it can, even what has come
-//   back or what checkpointing would have kept. It does not wait for copies, which is far slower.
+//   the hard bound it does not count at all. See Note [Trial allocations] for what does.
+// - Releasing the cache waits for copies too, and the allocator does it by itself when sizes change
+//   on a full card. So such a step with regions starts no copy that would risk more than it gains.
 #pragma once
 
+#include "holes.h"
 #include "jumps.h"
 #include "outlook.h"
 #include "ranking.h"
@@ -50,8 +51,9 @@ class Planner {
   void note_save(size_t nbytes);
   void note_region();
   void note_region_end();
-  // The backward pass has reached what the forward pass saved at that time.
-  void note_backward_at(double forward_seconds);
+  // The backward pass has reached what the forward pass saved at that time. The node that reads it
+  // makes these gradients.
+  void note_backward_at(double forward_seconds, Sizes gradients);
   // At a decision point. `peak` is the most that was in use since the last `depart`.
   void arrive(const Site& site, const Level& level, const Peak& peak);
   void depart(const Level& level);
@@ -69,17 +71,16 @@ class Planner {
     return ranking_.size();
   }
 
-  // The next move at this decision point. A read is about to bring back `wanted_bytes`, and needs
-  // `working_bytes` more while it does.
-  Move next_move(
-      const Level& level, Units& units, size_t wanted_bytes = 0, size_t working_bytes = 0);
+  // The next move at this decision point. A read is about to bring back records of the sizes
+  // `wanted`, and needs `working_bytes` more while it does.
+  Move next_move(const Level& level, Device& device, const Sizes& wanted, size_t working_bytes);
   // For work that sizes itself: how much room to make for it, and then how much it may take.
   size_t bytes_to_make_spare() const;
   size_t spare_bytes(const Level& level) const;
   // Whether a prefetch is worth a look yet. This does not need its `rise_bytes`.
   bool is_time_for(const Fetch& fetch) const;
   // `kFetch` if the prefetch is to start, `kDone` if it is to wait, or a move that makes room.
-  Move before_fetch(const Level& level, Units& units, const Fetch& fetch);
+  Move before_fetch(const Level& level, Device& device, const Fetch& fetch);
 
   bool releases_cache_after_step() const;
   bool expects_to_fit() const;
@@ -142,24 +143,25 @@ class Planner {
   bool is_over_soft_bound(const Level& level, size_t extra_bytes) const;
   bool is_over_hard_bound(const Level& level, size_t extra_bytes) const;
   bool overfills_card(const Level& level, size_t nbytes) const;
-  // Whether the coming jump fits on the card only if some stranded memory happens to suit it.
-  bool depends_on_a_hole(const Level& level) const;
   bool releases_cache(const Level& level) const;
   Pressure pressure(const Level& level, size_t wanted_bytes, size_t working_bytes) const;
 
-  Ranking::Appraise appraiser(const Level& level, Units& units);
+  Ranking::Appraise appraiser(const Level& level, Device& device);
   size_t max_chain_bytes(const Level& level) const;
-  std::optional<Offer> cheapest(const Level& level, Units& units, Pressure pressure);
+  std::optional<Offer> cheapest(const Level& level, Device& device, Pressure pressure);
   double wait_seconds(const Level::Copy& copy) const;
 
-  Move relieve(const Level& level, Units& units, Pressure pressure);
-  Move copy_early(const Level& level, Units& units);
+  Move relieve(const Level& level, Device& device, Pressure pressure);
+  Move make_hole(const Level& level, Device& device, const Sizes& wanted);
+  bool risks_a_stall(const Level& level, double copy_seconds) const;
+  Move copy_early(const Level& level, Device& device);
   Move drop(const Offer& offer);
   Move copy(const Offer& offer);
   Move finish(const Level::Copy& copy);
 
   const Traits traits_;
   Jumps jumps_;
+  Holes holes_;
   Outlook outlook_;
   Ranking ranking_;
   Step step_;
@@ -175,8 +177,6 @@ class Planner {
   Level departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.
   RecentMax<double, kRecentPoints> op_seconds_;
-  size_t unusable_bytes_ = 0;  // Stranded, and not by a recent drop.
-  size_t points_since_drop_ = kRecentPoints;
 };
 
 }  // namespace tse::plan

@@ -43,6 +43,7 @@ void Costs::begin_step() {
 }
 
 void Costs::start() {
+  is_disturbed_ = false;
   if (device_.is_cpu()) {
     began_seconds_ = now_seconds();
   } else if (is_timing_ && can_time_) {
@@ -65,8 +66,10 @@ double Costs::stop(const OpCall& call) {
   Kind& kind = kinds_[key];
   if (began_ && current_stream(device_) == began_on_ && kind.samples < plan::kTimingsOfEachKind) {
     ++kind.samples;
-    samples_.push_back({key, work, std::move(began_), nullptr});
-    record(samples_.back().ended);
+    if (!is_disturbed_) {
+      samples_.push_back({key, work, std::move(began_), nullptr});
+      record(samples_.back().ended);
+    }
   }
   wants_timing_ |= kind.samples == 0;
   return kind.seconds_per_amount > 0

@@ -24,6 +24,10 @@ class Costs {
   void begin_step();
   // The next op starts now.
   void start();
+  // An accelerator may have been made to wait during this op, so its time says nothing.
+  void note_disturbance() {
+    is_disturbed_ = true;
+  }
   // The op has been launched. Returns the best estimate of its time.
   double stop(const OpCall& call);
 
@@ -60,7 +64,7 @@ class Costs {
   std::unique_ptr<c10::Event> began_;
   std::optional<c10::Stream> began_on_;
   std::deque<Sample> samples_;
-  bool is_timing_ = true, wants_timing_ = true, can_time_ = true;
+  bool is_timing_ = true, wants_timing_ = true, can_time_ = true, is_disturbed_ = false;
 };
 
 }  // namespace tse::offload

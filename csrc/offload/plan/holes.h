@@ -1,0 +1,42 @@
+// Finds out whether the next tensors will have a place on a card that fragments.
+//
+// Note [Trial allocations]
+// ~~~~~~~~~~~~~~~~~~~~~~~~
+// Near the end of a card, a tensor fits only if one of the allocator's holes suits it, and the
+// statistics do not say how large those are. An op that runs out of memory cannot be run again. So
+// the tensors that it is about to make are allocated first, and freed at once. If that fails, there
+// is still time to make room. If it succeeds, the op finds the same blocks in the cache.
+//
+// A trial of the wrong size does harm, as it may leave a segment of that size behind. So sizes come
+// from the graph, and from what the same op has just made, and never from a cautious forecast.
+#pragma once
+
+#include "constants.h"
+#include "jumps.h"
+#include "recent.h"
+
+namespace tse::plan {
+
+class Holes {
+ public:
+  // The next decision point is a read by a node that makes gradients of these sizes.
+  void expect_gradients(Sizes gradients) {
+    next_gradients_ = std::move(gradients);
+  }
+  void arrive(const Site& site, const Jumps::Forecast& jump);
+
+  // `wanted`, and what is sure to be allocated after them before the next decision point.
+  Sizes certain_sizes(Sizes wanted) const;
+  // The same, and as many more like them as the jump may hold.
+  Sizes likely_sizes(Sizes wanted) const;
+
+ private:
+  Sizes gradients_, next_gradients_;
+  Jumps::Forecast jump_;
+  RecentMax<size_t, kRecentPoints> site_bytes_;
+};
+
+// Whether all these can be allocated at once. It makes a trial only if the card is nearly full.
+bool have_places(const Sizes& sizes, const Level& level, size_t capacity_bytes, Device& device);
+
+}  // namespace tse::plan
