@@ -1,11 +1,12 @@
 """Random training runs on cards that are too small for plain training.
 
-    python benchmarks/whole_runs.py [--seeds 0 34] [--cards 3]
+    python benchmarks/whole_runs.py [--seeds 0 34] [--cards 3 | --ways 0 0.02]
 
 Each seed draws a stack, its depth, lengths, accumulation, optimizer and link. Each card has a
 random capacity between checkpointing's need, found to within 4%, and what plain training reserves.
 It trains under `MemoryBudget()` with checkpointing on. Another, at least a quarter of the way up,
-trains with it off. A real accelerator gets its capacity from a memory fraction.
+trains with it off. `--ways` takes given cards in place of random ones, with checkpointing on. A real
+accelerator gets its capacity from a memory fraction.
 """
 
 import contextlib
@@ -124,40 +125,46 @@ class Row(NamedTuple):
     problem: str
 
 
+def random_cards(job, count):
+    """Yields whether checkpointing is on, and how far up the range the card is."""
+    for _ in range(count):
+        yield True, job.choose.random() ** 2  # Small cards are the hard ones.
+        yield False, job.choose.uniform(0.25, 1)
+
+
 def trials(job, cards):
-    """Yields a row for each run under a budget."""
+    """Yields a row for the run under a budget on each card."""
     peers = {setting: job.run(checkpointing=setting) for setting in (True, False)}
     low, high = peers[True].allocated_bytes, peers[False].reserved_bytes
     while not job.run(checkpointing=True, capacity=(low := int(low * 1.04))):
         pass
-    for _ in range(cards):
-        # Small cards are the hard ones.
-        for setting, way in [
-            (True, job.choose.random() ** 2),
-            (False, job.choose.uniform(0.25, 1)),
-        ]:
-            capacity = int(low + way * (high - low))
-            found = job.run(checkpointing=setting, budget=True, capacity=capacity)
-            slowdown = found and found.seconds / peers[True].seconds
-            if found is None:
-                excused = setting and job.run(checkpointing=True, capacity=capacity) is None
-                problem = "" if excused else "out of memory"
-            elif not all(map(torch.equal, found.weights, peers[setting].weights)):
-                problem = "the weights differ"
-            elif setting and job.hardware.simulated and slowdown > MAX_SLOWDOWN:
-                # A real card's times drift by more than that. Where checkpointing alone fails,
-                # any time is a gain.
-                excused = job.run(checkpointing=True, capacity=capacity) is None
-                problem = "" if excused else "slower than checkpointing"
-            else:
-                problem = "; ".join(job.hardware.take_race_reports()[:3])
-            yield Row(setting, way, slowdown, problem)
+    for setting, way in cards:
+        capacity = int(low + way * (high - low))
+        found = job.run(checkpointing=setting, budget=True, capacity=capacity)
+        slowdown = found and found.seconds / peers[True].seconds
+        if found is None:
+            excused = setting and job.run(checkpointing=True, capacity=capacity) is None
+            problem = "" if excused else "out of memory"
+        elif not all(map(torch.equal, found.weights, peers[setting].weights)):
+            problem = "the weights differ"
+        elif races := job.hardware.take_race_reports():
+            problem = "; ".join(races[:3])
+        elif setting and job.hardware.simulated and slowdown > MAX_SLOWDOWN:
+            # A real card's times drift by more than that. Where checkpointing alone fails, any
+            # time is a gain.
+            excused = job.run(checkpointing=True, capacity=capacity) is None
+            problem = "" if excused else "slower than checkpointing"
+        else:
+            problem = ""
+        yield Row(setting, way, slowdown, problem)
 
 
 def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--seeds", nargs=2, type=int, default=[0, 34], metavar=("FIRST", "END"))
-    parser.add_argument("--cards", type=positive, default=3, help="for each seed")
+    cards = parser.add_mutually_exclusive_group()
+    cards.add_argument("--cards", type=positive, default=3, help="for each seed")
+    cards.add_argument("--ways", nargs="+", type=float, default=[], help="0 is the smallest card")
     options = parser.parse_args()
 
     make_deterministic()
@@ -168,7 +175,8 @@ def main():
     print_heading("Seed", "Job", "Checkpointing", "Way", "Time", "Problem")
     for seed in range(*options.seeds):
         job = Job(hardware, seed)
-        for row in trials(job, options.cards):
+        given = [(True, way) for way in options.ways]
+        for row in trials(job, given or random_cards(job, options.cards)):
             time = "out of memory" if row.slowdown is None else f"{row.slowdown:.3f}x"
             setting = "on" if row.checkpointing else "off"
             print_row(str(seed), str(job), setting, f"{row.way:.2f}", time, row.problem)

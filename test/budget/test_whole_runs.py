@@ -7,25 +7,40 @@ import longest_context
 import sim_device
 from budget_support import needs_replay
 from hardware import Hardware
-from whole_runs import Job, trials
+from whole_runs import Job, random_cards, trials
 
 pytestmark = [
     pytest.mark.sim,
     pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot give the capacity"),
     pytest.mark.filterwarnings("ignore:MemoryBudget could not keep"),
 ]
-# Below this share of the way from checkpointing's need to plain training's, the layout of the
-# allocator's holes decides. docs/budget.md names that limit.
-EDGE = 0.02
 
 
 @pytest.mark.parametrize("seed", range(4, 8))
 def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(seed):
-    rows = list(trials(Job(Hardware(simulate=True), seed), cards=1))
-    assert [row.checkpointing for row in rows] == [True, False]
-    for row in rows:
-        at_the_edge = row.way < EDGE and row.problem == "slower than checkpointing"
-        assert not row.problem or at_the_edge, row
+    job = Job(Hardware(simulate=True), seed)
+    rows = trials(job, random_cards(job, 1))
+    assert [(row.checkpointing, row.problem) for row in rows] == [(True, ""), (False, "")]
+
+
+@needs_replay
+@pytest.mark.parametrize(
+    ("seed", "cards"),
+    [
+        pytest.param(6, [(True, 0)], id="a slow copy would delay a release of the cache"),
+        pytest.param(50, [(True, 0.02), (False, 0.4)], id="others would settle where the loss was"),
+    ],
+)
+def test_a_hard_layout_costs_no_time(seed, cards):
+    rows = trials(Job(Hardware(simulate=True), seed), cards)
+    assert [row.problem for row in rows] == [""] * len(cards)
+
+
+@pytest.mark.parametrize("seed", [18, 35], ids=["fused", "experts"])
+def test_a_run_waits_and_does_not_fail_when_no_hole_suits_the_next_tensor(seed):
+    (row,) = trials(Job(Hardware(simulate=True), seed), [(True, 0)])
+    assert row.slowdown is not None
+    assert row.problem in ("", "slower than checkpointing")
 
 
 @needs_replay

@@ -38,9 +38,11 @@ constexpr int64_t kStepsBeforeStateIsMade = 2;
 // After a step has run out of memory, steps of its size fill this share of what it had reached.
 constexpr double kShareAfterFailure = 0.75;
 
-// A step's size is what it has saved by this many saves, as that is known early. One that is within
-// the share below of a failed step counts as the same size.
+// A step's size is what it has saved by this many saves, as that is known early.
 constexpr size_t kSavesThatShowTheSize = 8;
+
+// A size that is at least this share of another counts as the same: a step's and a failed one's,
+// say.
 constexpr double kSameSizeShare = 0.9;
 
 // Work that sizes itself, as a chunked loss does, gets this share of the room when memory is short.

@@ -10,6 +10,10 @@
 
 namespace tse::plan {
 
+inline size_t less_by(size_t nbytes, size_t less) {
+  return nbytes - std::min(nbytes, less);
+}
+
 // Of several tensors, in bytes.
 using Sizes = std::vector<size_t>;
 

@@ -12,6 +12,11 @@ void Holes::arrive(const Site& site, const Jumps::Forecast& jump) {
 }
 
 Sizes Holes::certain_sizes(Sizes sizes) const {
+  // The node works in a wider type or on larger shapes, and casts or sums its gradients at the end.
+  if (!gradients_.empty() && jump_.least_bytes > 2 * total_of(gradients_)) {
+    sizes.insert(sizes.end(), gradients_.size(), jump_.least_bytes / gradients_.size());
+    return sizes;
+  }
   // A fused kernel may write a gradient over what it saved, and a node may have more reads to come.
   // So a gradient counts only if the jump has room for it.
   const size_t jump_bytes = jump_.is_known ? jump_.likely_bytes : 0;
@@ -22,9 +27,9 @@ Sizes Holes::certain_sizes(Sizes sizes) const {
       nbytes += each;
     }
   }
-  const size_t piece_bytes = std::max(site_bytes_.get(), jump_.net_bytes / kMaxTrialPieces + 1);
-  for (; nbytes < jump_.net_bytes; nbytes += piece_bytes) {
-    sizes.push_back(std::min(piece_bytes, jump_.net_bytes - nbytes));
+  const size_t piece_bytes = std::max(site_bytes_.get(), jump_.least_bytes / kMaxTrialPieces + 1);
+  for (; nbytes < jump_.least_bytes; nbytes += piece_bytes) {
+    sizes.push_back(std::min(piece_bytes, jump_.least_bytes - nbytes));
   }
   return sizes;
 }
@@ -32,17 +37,10 @@ Sizes Holes::certain_sizes(Sizes sizes) const {
 Sizes Holes::likely_sizes(Sizes wanted) const {
   const size_t nbytes = total_of(wanted) + (jump_.is_known ? jump_.likely_bytes : 0);
   Sizes sizes = certain_sizes(std::move(wanted));
-  const size_t rest = nbytes - std::min(nbytes, total_of(sizes));
+  const size_t rest = less_by(nbytes, total_of(sizes));
   const size_t piece_bytes = std::max({largest_of(sizes), jump_.site_bytes, size_t(1)});
   sizes.insert(sizes.end(), std::min(rest / piece_bytes, kMaxTrialPieces), piece_bytes);
   return sizes;
-}
-
-bool have_places(const Sizes& sizes, const Level& level, size_t capacity_bytes, Device& device) {
-  // Each may take a free segment that is far too large, and strand the rest of it.
-  const size_t nbytes = kTrialFactor * total_of(sizes);
-  return nbytes == 0 || level.used_bytes + level.stranded_bytes + nbytes <= capacity_bytes ||
-         device.can_allocate(sizes);
 }
 
 }  // namespace tse::plan

@@ -1,4 +1,4 @@
-// Finds out whether the next tensors will have a place on a card that fragments.
+// Forecasts the sizes of the next tensors, which need holes on a card that fragments.
 //
 // Note [Trial allocations]
 // ~~~~~~~~~~~~~~~~~~~~~~~~
@@ -35,8 +35,5 @@ class Holes {
   Jumps::Forecast jump_;
   RecentMax<size_t, kRecentPoints> site_bytes_;
 };
-
-// Whether all these can be allocated at once. It makes a trial only if the card is nearly full.
-bool have_places(const Sizes& sizes, const Level& level, size_t capacity_bytes, Device& device);
 
 }  // namespace tse::plan

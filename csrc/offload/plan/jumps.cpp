@@ -67,7 +67,7 @@ void Jumps::remember(Memories& memories, Peak jump) {
     }
     memory = memories.insert(memories.end(), added);
   }
-  memory->net_share = double(jump.certain_bytes) / double(current_bytes_ + 1);
+  memory->least_share = double(jump.certain_bytes) / double(current_bytes_ + 1);
   // Each size keeps its own scale, so that a slowly growing batch cannot drag one along.
   const double scale = std::min(double(memory->site_bytes + 1) / double(current_bytes_ + 1), 1.0);
   const auto scaled = [&](size_t nbytes) { return size_t(std::ceil(double(nbytes) * scale)); };
@@ -113,7 +113,7 @@ std::optional<Jumps::Forecast> Jumps::recall(const Memories& memories) const {
       recent_[0].nbytes,
       saturated(jump * growth),
       saturated(jump * growth * growth),
-      saturated(std::min(jump * growth, memory->net_share * double(current_bytes_ + 1)))};
+      saturated(std::min(jump * growth, memory->least_share * double(current_bytes_ + 1)))};
 }
 
 Jumps::Forecast Jumps::arrive(const Site& site) {

@@ -19,7 +19,7 @@ class Jumps {
     size_t site_bytes = 0;
     size_t likely_bytes = 0;  // If jumps grow as the batch does. A guess if the site is unknown.
     size_t worst_bytes = 0;   // If they grow as its square, like attention's weights.
-    size_t net_bytes = 0;     // What the latest such jump left in memory, at this size.
+    size_t least_bytes = 0;   // What the latest such jump took for certain, at this size.
   };
 
   void begin_step();
@@ -44,7 +44,7 @@ class Jumps {
     // same sites may be followed by a larger jump later on, such as the one after the last layer.
     size_t inherited_bytes = 0;
     int64_t first_step = 0;
-    double net_share = 0;  // What the latest jump left in memory, for each byte of its sites.
+    double least_share = 0;  // What the latest jump took for certain, for each byte of its sites.
   };
 
   using Memories = std::vector<Memory>;

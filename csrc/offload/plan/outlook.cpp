@@ -35,6 +35,7 @@ void Outlook::end_step(double forward_seconds) {
   rise_bytes_.add(now_.rise_bytes());
   peak_bytes_.add(now_.plain_peak_bytes);
   loss_bytes_.add(now_.loss_bytes());
+  save_bytes_.add(now_.largest_save_bytes);
   last_ = now_;
 }
 
@@ -108,9 +109,13 @@ size_t Outlook::loss_bytes() const {
   return size_t(std::min(cached, 2 * own) + cached / kTensorsOfALoss);
 }
 
-size_t Outlook::unmarked_loss_bytes() const {
-  const double nbytes = std::max(scale(), 1.0) * kTensorsOfALoss * double(last_.largest_save_bytes);
-  return last_.bytes_at_region_end == SIZE_MAX ? size_t(nbytes) : 0;
+size_t Outlook::highest_peak_bytes() const {
+  return std::max({peak_bytes_.get(), now_.plain_peak_bytes, plain_peak_bytes()});
+}
+
+size_t Outlook::largest_recent_save_bytes() const {
+  return std::max(
+      {save_bytes_.get(), now_.largest_save_bytes, size_t(scale() * last_.largest_save_bytes)});
 }
 
 bool Outlook::is_a_new_high() const {

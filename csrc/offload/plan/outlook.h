@@ -45,8 +45,16 @@ class Outlook {
   bool changes_size() const {
     return has_seen_a_step() && scale() != 1;
   }
-  // What a loss may hold at once, if no region shows where it begins. Otherwise 0.
-  size_t unmarked_loss_bytes() const;
+  // The most that plain autograd would have needed in any recent step, or will in this one.
+  size_t highest_peak_bytes() const;
+  // The largest save of this step so far, and of any recent step.
+  size_t largest_save_bytes() const {
+    return now_.largest_save_bytes;
+  }
+  size_t largest_recent_save_bytes() const;
+  bool had_regions() const {
+    return last_.bytes_at_region_end != SIZE_MAX;
+  }
   // How much of a card that fragments is to be left for what follows the last region.
   size_t loss_bytes() const;
   // What costs less to recompute than to offload.
@@ -82,7 +90,7 @@ class Outlook {
   const Total& total_then() const;
 
   Step now_, last_;
-  RecentMax<size_t, kRememberedSteps> rise_bytes_, peak_bytes_, loss_bytes_;
+  RecentMax<size_t, kRememberedSteps> rise_bytes_, peak_bytes_, loss_bytes_, save_bytes_;
   std::vector<Failure> failures_;
 };
 

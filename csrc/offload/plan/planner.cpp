@@ -8,10 +8,6 @@
 namespace tse::plan {
 namespace {
 
-size_t less_by(size_t nbytes, size_t less) {
-  return nbytes - std::min(nbytes, less);
-}
-
 size_t plain_bytes(size_t nbytes, const Level& level) {
   return size_t(std::max<int64_t>(int64_t(nbytes) + level.freed_bytes, 0));
 }
@@ -134,11 +130,6 @@ bool Planner::counts_only_what_is_known() const {
                                              !step_.start.limit_bytes && !outlook_.failure());
 }
 
-bool Planner::overfills_card(const Level& level, size_t nbytes) const {
-  return double(nbytes + level.stranded_bytes) >
-         kUsableShareOfCard * double(step_.start.capacity_bytes);
-}
-
 bool Planner::is_over_soft_bound(const Level& level, size_t extra_bytes) const {
   const size_t nbytes = level.used_bytes + extra_bytes;
   return nbytes > aim_bytes() || overfills_card(level, nbytes);
@@ -168,26 +159,10 @@ Planner::Pressure Planner::pressure(
   }
   const bool is_blind = !outlook_.has_seen_a_step() && phase_ != Phase::kBackward;
   const size_t worst_bytes = is_blind ? caution_bytes : std::min(jump_.worst_bytes, caution_bytes);
-  const bool crowds_the_loss = step_.is_in_region && level.stranded_bytes > 0 &&
-                               overfills_card(level, level.used_bytes + outlook_.loss_bytes());
-  return crowds_the_loss || is_over_soft_bound(level, need(std::max(worst_bytes, likely_bytes)))
+  return crowds_the_loss(level) ||
+                 is_over_soft_bound(level, need(std::max(worst_bytes, likely_bytes)))
              ? Pressure::kSoft
              : Pressure::kNone;
-}
-
-bool Planner::releases_cache(const Level& level) const {
-  if (step_.has_released_cache || level.stranded_bytes == 0) {
-    return false;
-  }
-  const size_t card_bytes = less_by(step_.start.capacity_bytes, step_.start.base_bytes);
-  const bool has_large_loss =
-      double(outlook_.unmarked_loss_bytes()) > kShareOfRoomOfALargeLoss * double(card_bytes);
-  return (has_large_loss || outlook_.is_a_new_high()) &&
-         overfills_card(level, outlook_.plain_peak_bytes());
-}
-
-bool Planner::releases_cache_after_step() const {
-  return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
 }
 
 size_t Planner::excess_bytes() const {
@@ -280,7 +255,7 @@ double Planner::wait_seconds(const Level::Copy& copy) const {
 Move Planner::next_move(
     const Level& level, Device& device, const Sizes& wanted, size_t working_bytes) {
   if (releases_cache(level)) {
-    step_.has_released_cache = true;
+    step_.released_cache_in = phase_;
     return {Move::Kind::kReleaseCache};
   }
   // The estimates may be off, so a copy gets as long again before the device waits for it.
@@ -297,7 +272,7 @@ Move Planner::next_move(
     }
   }
   is_stuck_ = now == Pressure::kHard;
-  if (!is_stuck_ && level.stranded_bytes > 0) {
+  if (!is_stuck_) {
     if (const Move move = make_hole(level, device, wanted); move.kind != Move::Kind::kDone) {
       return move;
     }
@@ -338,46 +313,6 @@ Move Planner::relieve(const Level& level, Device& device, Pressure pressure) {
     }
   }
   return to_drop ? drop(*to_drop) : Move{};
-}
-
-// Dropping costs little, so it is done for what is likely. Waiting is only for what is certain.
-Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted) {
-  const Sizes likely = holes_.likely_sizes(wanted), certain = holes_.certain_sizes(wanted);
-  if (have_places(likely, level, step_.start.capacity_bytes, device)) {
-    return {};
-  }
-  step_.is_short = true;
-  const auto is_large = [&](const Offer& each) {
-    return double(each.quote.nbytes) >= kShareThatMakesAHole * double(largest_of(likely));
-  };
-  auto to_drop = cheapest(level, device, Pressure::kSoft);
-  if (!to_drop) {
-    to_drop = ranking_.first_to_drop(appraiser(level, device), [&](const Offer& each) {
-      return !each.quote.must_wait && is_large(each);
-    });
-  }
-  if (to_drop) {
-    return drop(*to_drop);
-  }
-  if (certain != likely && have_places(certain, level, step_.start.capacity_bytes, device)) {
-    return {};
-  }
-  if (level.oldest_copy) {
-    return finish(*level.oldest_copy);
-  }
-  const auto to_copy =
-      traits_.offloads ? ranking_.first_to_copy(appraiser(level, device), is_large) : std::nullopt;
-  return to_copy ? copy(*to_copy) : relieve(level, device, Pressure::kHard);
-}
-
-// A release at a random moment of the forward pass waits for half of a copy that it falls into. The
-// copy's bytes gain the time that the forward pass takes for as many.
-bool Planner::risks_a_stall(const Level& level, double copy_seconds) const {
-  const size_t peak_bytes = outlook_.plain_peak_bytes();
-  const double seconds = outlook_.forward_seconds();
-  const double rise_seconds = link_seconds_per_byte_ * double(peak_bytes - step_.start.base_bytes);
-  return keeps_pace_with_checkpointing() && outlook_.changes_size() &&
-         overfills_card(level, peak_bytes) && copy_seconds * rise_seconds / 2 > seconds * seconds;
 }
 
 Move Planner::copy_early(const Level& level, Device& device) {
@@ -471,11 +406,7 @@ Move Planner::before_fetch(const Level& level, Device& device, const Fetch& fetc
     starts =
         counts_only_what_is_known() && !is_over_hard_bound(level, fetch.nbytes + reserve_bytes);
   }
-  // It must not take the hole that the node in hand is going to need.
-  if (!starts ||
-      (level.stranded_bytes > 0 &&
-       !have_places(
-           holes_.likely_sizes({fetch.nbytes}), level, step_.start.capacity_bytes, device))) {
+  if (!starts || takes_a_needed_hole(level, device, fetch.nbytes)) {
     return {};
   }
   step_.in_seconds = arrives_seconds;

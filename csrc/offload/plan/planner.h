@@ -17,20 +17,7 @@
 // 5. Backward prefetches what is due soon if there is room for it now, and the rest if there is
 //    also room for the largest rebuild that may come first.
 //
-// Note [A card that fragments]
-// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
-// A caching allocator splits a large free segment for a small tensor, and cannot give it back while
-// that tensor lives. So what is kept for a while can strand memory for good. These rules limit it:
-//
-// - Regions never fill the room that the loss will need, even though they could be dropped in time.
-//   The inputs between them would stay in the loss's segments.
-// - On a card that is short, the cache is released before a step that sets a new high, and before
-//   the optimizer makes its state. That is slow, but rare. With no regions to show where a large
-//   loss begins, it is released before every step, so that activations get segments of their own.
-// - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
-//   the hard bound it does not count at all. See Note [Trial allocations] for what does.
-// - Releasing the cache waits for copies too, and the allocator does it by itself when sizes change
-//   on a full card. So such a step with regions starts no copy that would risk more than it gains.
+// card.cpp has the rules for an allocator that fragments.
 #pragma once
 
 #include "holes.h"
@@ -117,7 +104,7 @@ class Planner {
     bool is_short = false;     // Memory has been over a bound.
     bool has_to_wait = false;  // It has been over the hard one with nothing to drop.
     bool could_drop_more = true;
-    bool has_released_cache = false;
+    std::optional<Phase> released_cache_in{};
     bool no_region_fits = false;  // In what a first step may keep.
     size_t copied_bytes = 0, peak_bytes = 0;
     size_t largest_record_bytes = 0;
@@ -142,8 +129,6 @@ class Planner {
   bool counts_only_what_is_known() const;
   bool is_over_soft_bound(const Level& level, size_t extra_bytes) const;
   bool is_over_hard_bound(const Level& level, size_t extra_bytes) const;
-  bool overfills_card(const Level& level, size_t nbytes) const;
-  bool releases_cache(const Level& level) const;
   Pressure pressure(const Level& level, size_t wanted_bytes, size_t working_bytes) const;
 
   Ranking::Appraise appraiser(const Level& level, Device& device);
@@ -152,12 +137,22 @@ class Planner {
   double wait_seconds(const Level::Copy& copy) const;
 
   Move relieve(const Level& level, Device& device, Pressure pressure);
-  Move make_hole(const Level& level, Device& device, const Sizes& wanted);
-  bool risks_a_stall(const Level& level, double copy_seconds) const;
   Move copy_early(const Level& level, Device& device);
   Move drop(const Offer& offer);
   Move copy(const Offer& offer);
   Move finish(const Level::Copy& copy);
+
+  // In card.cpp.
+  bool overfills_card(const Level& level, size_t nbytes) const;
+  bool crowds_the_loss(const Level& level) const;
+  bool has_large_loss() const;
+  bool releases_cache(const Level& level) const;
+  // Whether all these can be allocated at once. It makes a trial only if the card is nearly full.
+  bool have_places(const Level& level, Device& device, const Sizes& sizes) const;
+  Move make_hole(const Level& level, Device& device, const Sizes& wanted);
+  // Whether a prefetch would leave the node in hand with no place for its tensors.
+  bool takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const;
+  bool risks_a_stall(const Level& level, double copy_seconds) const;
 
   const Traits traits_;
   Jumps jumps_;

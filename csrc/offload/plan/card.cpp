@@ -1,0 +1,122 @@
+// The planner's rules for an allocator that fragments.
+//
+// Note [A card that fragments]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+// A caching allocator splits a large free segment for a small tensor, and cannot give it back while
+// that tensor lives. So what is kept for a while can strand memory for good. These rules limit it:
+//
+// - Regions never fill the room that the loss will need, even though they could be dropped in time.
+//   The inputs between them would stay in the loss's segments.
+// - On a card that is short, the cache is released before a step that sets a new high, and before
+//   the optimizer makes its state. That is slow, but rare.
+// - A large loss's segments are released before gradients can settle in them: in the first steps,
+//   where the optimizer's state would follow. With no regions to show where the loss begins, they
+//   are released in every step, and before its activations too.
+// - Releasing the cache waits for copies, and the allocator does it by itself when sizes change on
+// a
+//   full card. So such a step with regions starts no copy that would risk more than it gains.
+// - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
+//   the hard bound it does not count at all. See Note [Trial allocations] for what does.
+#include "constants.h"
+#include "planner.h"
+
+namespace tse::plan {
+
+bool Planner::overfills_card(const Level& level, size_t nbytes) const {
+  return double(nbytes + level.stranded_bytes) >
+         kUsableShareOfCard * double(step_.start.capacity_bytes);
+}
+
+bool Planner::crowds_the_loss(const Level& level) const {
+  return step_.is_in_region && level.stranded_bytes > 0 &&
+         overfills_card(level, level.used_bytes + outlook_.loss_bytes());
+}
+
+bool Planner::has_large_loss() const {
+  const size_t nbytes = less_by(step_.start.capacity_bytes, step_.start.base_bytes);
+  return kTensorsOfALoss * double(outlook_.largest_recent_save_bytes()) >
+         kShareOfRoomOfALargeLoss * double(nbytes);
+}
+
+bool Planner::releases_cache(const Level& level) const {
+  if (level.stranded_bytes == 0 || step_.released_cache_in == phase_) {
+    return false;
+  }
+  if (phase_ == Phase::kBackward) {
+    const double loss_bytes = kTensorsOfALoss * double(outlook_.largest_save_bytes());
+    const bool is_past_loss =
+        double(less_by(step_.peak_bytes, level.used_bytes)) > kSameSizeShare * loss_bytes;
+    const bool is_link_idle = !level.oldest_copy && step_.in_seconds <= step_.seconds;
+    return has_large_loss() && is_past_loss && is_link_idle &&
+           (releases_cache_after_step() || (step_.released_cache_in && !step_.has_regions));
+  }
+  if (step_.released_cache_in || !outlook_.has_seen_a_step()) {
+    return false;
+  }
+  if (has_large_loss() && !outlook_.had_regions()) {
+    return overfills_card(level, outlook_.highest_peak_bytes());
+  }
+  return outlook_.is_a_new_high() && overfills_card(level, outlook_.plain_peak_bytes());
+}
+
+bool Planner::releases_cache_after_step() const {
+  return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
+}
+
+bool Planner::have_places(const Level& level, Device& device, const Sizes& sizes) const {
+  // Each may take a free segment that is far too large, and strand the rest of it.
+  const size_t nbytes = kTrialFactor * total_of(sizes);
+  return nbytes == 0 ||
+         level.used_bytes + level.stranded_bytes + nbytes <= step_.start.capacity_bytes ||
+         device.can_allocate(sizes);
+}
+
+// Dropping costs little, so it is done for what is likely. Waiting is only for what is certain.
+Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted) {
+  if (level.stranded_bytes == 0) {
+    return {};
+  }
+  const Sizes likely = holes_.likely_sizes(wanted), certain = holes_.certain_sizes(wanted);
+  if (have_places(level, device, likely)) {
+    return {};
+  }
+  step_.is_short = true;
+  const auto is_large = [&](const Offer& each) {
+    return double(each.quote.nbytes) >= kShareThatMakesAHole * double(largest_of(likely));
+  };
+  auto to_drop = cheapest(level, device, Pressure::kSoft);
+  if (!to_drop) {
+    to_drop = ranking_.first_to_drop(appraiser(level, device), [&](const Offer& each) {
+      return !each.quote.must_wait && is_large(each);
+    });
+  }
+  if (to_drop) {
+    return drop(*to_drop);
+  }
+  if (certain != likely && have_places(level, device, certain)) {
+    return {};
+  }
+  if (level.oldest_copy) {
+    return finish(*level.oldest_copy);
+  }
+  const auto to_copy =
+      traits_.offloads ? ranking_.first_to_copy(appraiser(level, device), is_large) : std::nullopt;
+  return to_copy ? copy(*to_copy) : relieve(level, device, Pressure::kHard);
+}
+
+bool Planner::takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const {
+  return level.stranded_bytes > 0 && !have_places(level, device, holes_.likely_sizes({nbytes}));
+}
+
+// A release at a random moment of the forward pass waits for half of a copy that it falls into. The
+// copy's bytes gain the time that the forward pass takes for as many.
+bool Planner::risks_a_stall(const Level& level, double copy_seconds) const {
+  const double seconds = outlook_.forward_seconds();
+  const double rise_seconds =
+      link_seconds_per_byte_ * double(outlook_.plain_peak_bytes() - step_.start.base_bytes);
+  return keeps_pace_with_checkpointing() && outlook_.changes_size() &&
+         overfills_card(level, outlook_.highest_peak_bytes()) &&
+         copy_seconds * rise_seconds / 2 > seconds * seconds;
+}
+
+}  // namespace tse::plan
