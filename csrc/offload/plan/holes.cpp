@@ -7,6 +7,8 @@ namespace tse::plan {
 
 void Holes::arrive(const Site& site, const Jumps::Forecast& jump) {
   gradients_ = std::exchange(next_gradients_, {});
+  // Their order is not known, and in the worst one a small gradient takes a large one's hole.
+  std::sort(gradients_.begin(), gradients_.end());
   jump_ = jump;
   site_bytes_.add(site.nbytes);
 }
