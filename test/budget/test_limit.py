@@ -12,6 +12,7 @@ import torch_storage_ext as tse
 from budget_support import REPLAYS_OPS, needs_replay
 from offload_support import MIB, Probe, assert_identical, gradients, leaf
 from sim_device import llama
+from sim_device.fused import fuse
 from sim_device.transformer import Transformer, random_tokens
 from support import run_code
 
@@ -210,6 +211,17 @@ def test_no_limit_is_what_the_device_can_give(model):
         with pytest.raises(torch.OutOfMemoryError):
             list(steady(PLAIN, model))
     assert 0.8 * capacity < max(peaks) <= 0.9 * capacity
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("share", [0.3, 0.45, 0.5])
+def test_first_step_leaves_room_for_a_loss_whose_head_looks_like_a_layer(share, model):
+    fuse(model)
+    step(PLAIN, model, tokens(length=128))
+    resident = torch.accelerator.memory_allocated()
+    plain = watched(lambda: step(PLAIN, model, tokens(length=128)))
+    limit = int(resident + share * (plain - resident))
+    assert watched(lambda: step(llama.budget(limit), model, tokens(length=128))) <= limit
 
 
 @pytest.mark.sim

@@ -141,9 +141,7 @@ void BudgetLane::note_op(OpCall& call) {
 void BudgetLane::advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) {
   prefetcher_ = prefetcher;
   prefetcher->advance_to(place, planner_.expected_nodes());
-  planner_.note_backward_at(
-      prefetcher->forward_seconds(),
-      gauge_.stranded_bytes() > 0 ? compat::gradient_sizes(ledger->device) : plan::Sizes());
+  planner_.note_backward_at(prefetcher->forward_seconds(), compat::gradient_sizes(ledger->device));
 }
 
 void BudgetLane::on_arrival(const plan::Site& site, const plan::Peak& peak) {

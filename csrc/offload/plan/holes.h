@@ -25,6 +25,9 @@ class Holes {
   }
   void arrive(const Site& site, const Jumps::Forecast& jump);
 
+  size_t gradient_bytes() const {
+    return total_of(gradients_);
+  }
   // `wanted`, and what is sure to be allocated after them before the next decision point.
   Sizes certain_sizes(Sizes wanted) const;
   // The same, and as many more like them as the jump may hold.

@@ -26,6 +26,8 @@ class Jumps {
   // The jump since the last site.
   void learn(const Peak& jump);
   Forecast arrive(const Site& site);
+  // For a site that has never been seen.
+  size_t guess_bytes() const;
 
  private:
   // The jumps after one run of sites, at about one size.

@@ -80,6 +80,9 @@ void Planner::arrive(const Site& site, const Level& level, const Peak& peak) {
   phase_ = site.phase;
   jump_ = jumps_.arrive(site);
   holes_.arrive(site, jump_);
+  if (!jump_.is_known) {
+    jump_.likely_bytes = std::max(jump_.likely_bytes, holes_.gradient_bytes());
+  }
   departed_ = level;
 }
 
@@ -149,15 +152,17 @@ Planner::Pressure Planner::pressure(
   const auto caution_bytes = size_t((1 - kAmpleShareOfRoom) * double(room_bytes()));
   const size_t likely_bytes =
       jump_.is_known ? jump_.likely_bytes : std::min(jump_.likely_bytes, caution_bytes);
+  // In a first step, sites that are known from the layers may be followed by the loss.
+  const bool is_blind = !outlook_.has_seen_a_step() && phase_ != Phase::kBackward;
+  const size_t guess_bytes = is_blind ? std::min(jumps_.guess_bytes(), caution_bytes) : 0;
   if (counts_only_what_is_known()) {
     const size_t gradient_bytes = phase_ == Phase::kBackward ? jump_.site_bytes : 0;
     if (is_over_hard_bound(level, need(jump_.is_known ? likely_bytes : gradient_bytes))) {
       return Pressure::kHard;
     }
-  } else if (is_over_soft_bound(level, need(likely_bytes))) {
+  } else if (is_over_soft_bound(level, need(std::max(likely_bytes, guess_bytes)))) {
     return Pressure::kHard;
   }
-  const bool is_blind = !outlook_.has_seen_a_step() && phase_ != Phase::kBackward;
   const size_t worst_bytes = is_blind ? caution_bytes : std::min(jump_.worst_bytes, caution_bytes);
   return crowds_the_loss(level) ||
                  is_over_soft_bound(level, need(std::max(worst_bytes, likely_bytes)))
