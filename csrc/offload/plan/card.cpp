@@ -13,8 +13,7 @@
 //   where the optimizer's state would follow. With no regions to show where the loss begins, they
 //   are released in every step, and before its activations too.
 // - Releasing the cache waits for copies, and the allocator does it by itself when sizes change on
-// a
-//   full card. So such a step with regions starts no copy that would risk more than it gains.
+//   a full card. So such a step with regions starts no copy that would risk more than it gains.
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
 //   the hard bound it does not count at all. See Note [Trial allocations] for what does.
 #include "constants.h"
