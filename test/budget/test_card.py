@@ -197,3 +197,14 @@ def test_stranded_memory_is_pointed_out_and_expandable_segments_then_save_time()
             _, after, report = train(card)
     assert "expandable_segments:True" not in report
     assert after < (0.95 if REPLAYS_OPS else 0.98) * before
+
+
+def test_first_step_of_compiled_layers_does_not_wait_for_a_slow_link():
+    with llama.h100(3):
+        stack = stacks.compiled_inside_checkpoint("sim", layers=4)
+        stack.set_checkpointing(True)
+        step(PLAIN, stack, 2, 128)
+        torch.accelerator.reset_peak_memory_stats()
+        theirs = step(PLAIN, stack, 2, 128)
+        limit = int(1.1 * torch.accelerator.max_memory_allocated())
+        assert step(budget(limit), stack, 2, 128) <= 1.01 * theirs

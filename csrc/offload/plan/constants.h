@@ -72,7 +72,7 @@ constexpr int64_t kRememberedSteps = 64;
 constexpr double kUnknownJumpFactor = 2;
 
 // Sites that are this many times as large as the same ones earlier in the step are another place in
-// the model, and not a larger batch. Their jump is forecast no higher than an unknown one.
+// the model, and not a larger batch. Their jump is unknown.
 constexpr double kMaxGrowthWithinAStep = 8;
 
 // A step's size is forecast from a few saves. An excess below this share of the room may be an

@@ -61,8 +61,8 @@ void Jumps::remember(Memories& memories, Peak jump) {
   if (memory == memories.end() ||
       kRanksPerDoubling * std::log2(size_ratio(memory->site_bytes, current_bytes_)) > 1) {
     Memory added{current_bytes_};
-    if (memory != memories.end() && memory->site_bytes < current_bytes_) {
-      added.inherited_bytes = recall(memories)->likely_bytes;
+    if (const auto known = recall(memories); known && memory->site_bytes < current_bytes_) {
+      added.inherited_bytes = known->likely_bytes;
       added.first_step = steps_;
     }
     memory = memories.insert(memories.end(), added);
@@ -99,23 +99,22 @@ std::optional<Jumps::Forecast> Jumps::recall(const Memories& memories) const {
     return std::nullopt;
   }
   const double growth = std::max(double(current_bytes_ + 1) / double(memory->site_bytes + 1), 1.0);
+  if (memory->step == steps_ && growth > kMaxGrowthWithinAStep) {
+    return std::nullopt;
+  }
   const double jump = double(std::max(
       {memory->jump_bytes,
        memory->earlier_jump_bytes,
        memory->bound_bytes,
        memory->step == steps_ ? memory->earlier_bound_bytes : 0,
        memory->first_step == steps_ ? memory->inherited_bytes : 0}));
-  const bool is_elsewhere = memory->step == steps_ && growth > kMaxGrowthWithinAStep;
-  const auto bounded = [&](double nbytes) {
-    return std::min(saturated(nbytes), is_elsewhere ? guess_bytes() : SIZE_MAX);
-  };
   const double least = std::min(jump * growth, memory->least_share * double(current_bytes_ + 1));
   return Forecast{
       true,
       recent_[0].nbytes,
-      bounded(jump * growth),
-      bounded(jump * growth * growth),
-      is_elsewhere ? 0 : saturated(least)};
+      saturated(jump * growth),
+      saturated(jump * growth * growth),
+      saturated(least)};
 }
 
 size_t Jumps::guess_bytes() const {
