@@ -199,12 +199,20 @@ def test_stranded_memory_is_pointed_out_and_expandable_segments_then_save_time()
     assert after < (0.95 if REPLAYS_OPS else 0.98) * before
 
 
-def test_first_step_of_compiled_layers_does_not_wait_for_a_slow_link():
-    with llama.h100(3):
-        stack = stacks.compiled_inside_checkpoint("sim", layers=4)
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.parametrize(
+    ("build", "link"),
+    [(stacks.compiled_inside_checkpoint, 3), (stacks.STACKS["experts"], 6)],
+    ids=["compiled", "experts"],
+)
+def test_no_step_waits_for_a_slow_link_just_above_the_peak_of_checkpointing(build, link):
+    with llama.h100(link):
+        stack = build("sim", layers=8)
         stack.set_checkpointing(True)
-        step(PLAIN, stack, 2, 128)
+        shape = stack.batch, stack.length
+        step(PLAIN, stack, *shape)
         torch.accelerator.reset_peak_memory_stats()
-        theirs = step(PLAIN, stack, 2, 128)
-        limit = int(1.1 * torch.accelerator.max_memory_allocated())
-        assert step(budget(limit), stack, 2, 128) <= 1.01 * theirs
+        theirs = step(PLAIN, stack, *shape)
+        resident = torch.accelerator.memory_allocated()
+        ours = budget(int(resident + 1.05 * (torch.accelerator.max_memory_allocated() - resident)))
+        assert max(step(ours, stack, *shape) for _ in range(3)) <= 1.01 * theirs

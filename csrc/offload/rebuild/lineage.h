@@ -24,6 +24,10 @@ class Lineage final : public Attachment {
   // hold a smaller source, which takes more memory than plain autograd until the record is dropped.
   static void link(Record& record, bool holds_stand_in);
   static void note_save(Record& record);
+  // That smaller source, until the record is dropped.
+  Record* stand_in() const {
+    return stand_in_.get();
+  }
 
   // What the storage holds, while that is known.
   const std::shared_ptr<Value>& value() const {

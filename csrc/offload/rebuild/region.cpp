@@ -163,10 +163,17 @@ void Region::drop() {
   if (std::exchange(is_dropped_, true)) {
     return;
   }
-  for (const auto& record : own_records()) {
-    if (record->state() == State::kAway && record->copy()->holds_its_source()) {
-      leaving_.push_back(record->copy());
+  const Records own = own_records();
+  // What is held only to rebuild one of them goes too.
+  for (const auto& record : with_sources(own)) {
+    const auto* lineage = record->attached<Lineage>();
+    for (const Record* each : {record.get(), lineage ? lineage->stand_in() : nullptr}) {
+      if (each && each->state() == State::kAway && each->copy()->holds_its_source()) {
+        leaving_.push_back(each->copy());
+      }
     }
+  }
+  for (const auto& record : own) {
     if (record->state() == State::kShared && is_open_) {
       counted_.push_back(record->storage().getWeakStorageImpl());
     }
