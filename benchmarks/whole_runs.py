@@ -5,8 +5,8 @@
 Each seed draws a stack, its depth, lengths, accumulation, optimizer and link. Each card has a
 random capacity between checkpointing's need, found to within 4%, and what plain training reserves.
 It trains under `MemoryBudget()` with checkpointing on. Another, at least a quarter of the way up,
-trains with it off. `--ways` takes given cards in place of random ones, with checkpointing on. A real
-accelerator gets its capacity from a memory fraction.
+trains with it off. `--ways` takes given cards in place of random ones, with checkpointing on. A
+real accelerator gets its capacity from a memory fraction.
 """
 
 import contextlib
