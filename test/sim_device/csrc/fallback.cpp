@@ -17,6 +17,28 @@ void call_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
       c10::DispatchKeySet(sparse ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU), stack);
 }
 
+// Many CPUs take over ten times as long for a product of matrices in bfloat16 as in float32.
+bool is_slow_product(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
+  const auto is_bfloat16 = [](const c10::IValue& each) {
+    return each.isTensor() && each.toTensor().scalar_type() == c10::kBFloat16;
+  };
+  return (schema.name() == "aten::mm" || schema.name() == "aten::_grouped_mm") &&
+         is_bfloat16(arguments[0]) && is_bfloat16(arguments[1]) &&
+         (arguments.back().isNone() || is_bfloat16(arguments.back()));  // The result, or its type.
+}
+
+void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const c10::IValue out = stack->back();
+  for (c10::IValue& argument : std::span(*stack).last(op.schema().arguments().size())) {
+    map_tensors(argument, [](const at::Tensor& tensor) {
+      return tensor.is_floating_point() ? tensor.to(c10::kFloat) : tensor;
+    });
+  }
+  call_cpu_kernel(op, keys, stack);
+  const at::Tensor result = stack->back().toTensor();
+  stack->back() = out.isNone() ? result.to(c10::kBFloat16) : out.toTensor().copy_(result);
+}
+
 // The one device of an op. As on CUDA, only scalars and indices may come from the CPU.
 c10::Device find_device(std::string_view op, std::span<c10::IValue> arguments) {
   std::optional<c10::Device> found;
@@ -99,7 +121,7 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
   }
   {
     const InsideKernel inside;
-    call_cpu_kernel(op, keys, stack);
+    (is_slow_product(schema, arguments) ? call_in_float32 : call_cpu_kernel)(op, keys, stack);
   }
   for (const at::Tensor& tensor : written) {
     mirror.update(tensor);
