@@ -12,6 +12,7 @@ from hardware import Hardware
 from sim_device import llama, stacks
 
 BUILDERS = {**stacks.STACKS, "compiled_inside": stacks.compiled_inside_checkpoint}
+OTHER_GRADIENTS = "the gradients differ"
 
 
 class Run(NamedTuple):
@@ -63,7 +64,7 @@ class StackBench:
             times.append(seconds)
             moved = [new - old for old, new in zip(before, self._totals(context), strict=True)]
             if not all(map(torch.equal, self._gradients(), self.expected[checkpointing])):
-                problems.add("the gradients differ")
+                problems.add(OTHER_GRADIENTS)
         problems.update(self.hardware.take_race_reports()[:3])
         return Run(max(peaks), times[0], times[-1], *moved, sorted(problems))
 
