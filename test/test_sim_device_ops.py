@@ -19,8 +19,8 @@ def heads(count):
 
 
 def saved_by(work):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+    saved = []  # The graph holds this list, so the list must not hold the graph.
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda _: 0):
         return work(), saved
 
 

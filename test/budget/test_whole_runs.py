@@ -16,6 +16,11 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def empty_card():
+    assert torch.accelerator.memory_reserved() == 0, "an earlier test's tensor would skew the card"
+
+
 @pytest.mark.parametrize("seed", range(4, 8))
 def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(seed):
     job = Job(Hardware(simulate=True), seed)

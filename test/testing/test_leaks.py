@@ -41,6 +41,12 @@ class Caching(Int4):
         return Caching.cache
 
 
+@pytest.fixture(autouse=True)
+def empty_cache():
+    yield
+    Caching.cache = None
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("use", [F.linear, torch.mm, torch.add])
 def test_what_a_subclass_keeps_inside_an_op_is_a_leak(device, use, mode):
