@@ -62,7 +62,7 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
     module = torch.get_device_module(device)
     if not hasattr(module, "memory_stats_as_nested_dict"):
         current = module.current_allocated_memory() if device.type == "mps" else 0
-        return current, current, 0, 0, 0, 0
+        return current, current, 0, 0, 0, 0, 0
     stats = module.memory_stats_as_nested_dict(device)
     counts = stats["allocated_bytes"]["all"]
     stranded = stats.get("inactive_split_bytes", {}).get("all", {}).get("current", 0)
@@ -71,6 +71,7 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
         counts["peak"],
         counts["allocated"],
         stranded,
+        stats.get("active_bytes", {}).get("all", counts)["current"] - counts["current"],
         stats.get("num_ooms", 0),
         stats.get("allocation", {}).get("all", {}).get("allocated", 0),
     )

@@ -302,6 +302,7 @@ struct AllocatorCounts {
   int64_t peak_bytes;      // Since the user last reset it.
   int64_t total_bytes;     // All allocations added up.
   int64_t stranded_bytes;  // Free, in segments that are partly in use.
+  int64_t awaited_bytes;   // Freed, but held until another stream is done with them.
   int64_t failures;
   int64_t allocations;  // So far.
 };
@@ -317,6 +318,7 @@ inline std::optional<AllocatorCounts> allocator_counts([[maybe_unused]] c10::Dev
         all.peak,
         all.allocated,
         stats.inactive_split_bytes[0].current,
+        stats.active_bytes[0].current - all.current,
         stats.num_ooms,
         stats.allocation[0].allocated};
   }

@@ -120,6 +120,7 @@ plan::Level Lane::level() {
   }
   plan::Level now{
       gauge_.used_bytes(), gauge_.stranded_bytes(), ledger->resident_bytes(), leaving, freed};
+  now.awaited_bytes = gauge_.awaited_bytes();
   if (const auto* oldest = outbox_.oldest()) {
     now.oldest_copy = {oldest->nbytes, oldest->due_seconds};
   }

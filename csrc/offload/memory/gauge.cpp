@@ -101,9 +101,9 @@ compat::AllocatorCounts Gauge::read_counts() {
       return counts_;
     }
     next_look_seconds_ = now + 5 * kSecondsBetweenLooks;
-    const auto [current, peak, total, stranded, failures, allocations] =
-        read_allocator_().cast<std::array<int64_t, 6>>();
-    return {current, peak, total, stranded, failures, allocations};
+    const auto [current, peak, total, stranded, awaited, failures, allocations] =
+        read_allocator_().cast<std::array<int64_t, 7>>();
+    return {current, peak, total, stranded, awaited, failures, allocations};
   } catch (const c10::Error&) {
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_RuntimeError)) {

@@ -38,6 +38,9 @@ class Gauge {
   size_t tensor_bytes() const {
     return used_bytes_ - outside_arena_bytes_;
   }
+  size_t awaited_bytes() const {
+    return size_t(std::max<int64_t>(counts_.awaited_bytes, 0));  // Not all allocators count them.
+  }
   size_t stranded_bytes() const {
     return size_t(counts_.stranded_bytes);
   }

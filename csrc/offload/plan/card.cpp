@@ -45,7 +45,9 @@ bool Planner::releases_cache(const Level& level) const {
     const double loss_bytes = kTensorsOfALoss * double(outlook_.largest_save_bytes());
     const bool is_past_loss =
         double(less_by(step_.peak_bytes, level.used_bytes)) > kSameSizeShare * loss_bytes;
-    const bool is_link_idle = !level.oldest_copy && step_.in_seconds <= step_.seconds;
+    // The small copy that measures the link is long over, but nobody has asked.
+    const bool is_link_idle =
+        level.leaving_bytes <= margin_bytes() && step_.in_seconds <= step_.seconds;
     return has_large_loss() && is_past_loss && is_link_idle &&
            (releases_cache_after_step() || (step_.released_cache_in && !step_.has_regions));
   }
@@ -66,7 +68,8 @@ bool Planner::have_places(const Level& level, Device& device, const Sizes& sizes
   // Each may take a free segment that is far too large, and strand the rest of it.
   const size_t nbytes = kTrialFactor * total_of(sizes);
   return nbytes == 0 ||
-         level.used_bytes + level.stranded_bytes + nbytes <= step_.start.capacity_bytes ||
+         level.used_bytes + level.stranded_bytes + level.awaited_bytes + nbytes <=
+             step_.start.capacity_bytes ||
          device.can_allocate(sizes);
 }
 

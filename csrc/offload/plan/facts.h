@@ -57,6 +57,7 @@ struct Level {
     double due_seconds;  // As the planner gave it when the copy began.
   };
   std::optional<Copy> oldest_copy{};
+  size_t awaited_bytes = 0;  // Freed, but another stream still uses them. They may end up stranded.
 };
 
 // The most that was in use over some time. An accelerator's allocator may give only bounds on it.
