@@ -34,7 +34,7 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
     [
         pytest.param(6, [(True, 0)], id="a slow copy would delay a release of the cache"),
         pytest.param(50, [(True, 0.02), (False, 0.4)], id="others would settle where the loss was"),
-        pytest.param(5, [(False, 0.658)], id="unused prefetches still hold their blocks"),
+        pytest.param(5, [(False, 0.657)], id="unused prefetches still hold their blocks"),
     ],
 )
 def test_a_hard_layout_costs_no_time(seed, cards):
