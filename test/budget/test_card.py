@@ -202,8 +202,11 @@ def test_stranded_memory_is_pointed_out_and_expandable_segments_then_save_time()
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize(
     ("build", "link"),
-    [(stacks.compiled_inside_checkpoint, 3), (stacks.STACKS["experts"], 6)],
-    ids=["compiled", "experts"],
+    [
+        pytest.param(stacks.compiled_inside_checkpoint, 3, id="compiled"),
+        pytest.param(stacks.STACKS["experts"], 6, id="experts"),
+        pytest.param(stacks.STACKS["qlora_fused"], 3, id="qlora_fused"),
+    ],
 )
 def test_no_step_waits_for_a_slow_link_just_above_the_peak_of_checkpointing(build, link):
     with llama.h100(link):

@@ -44,7 +44,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   std::unique_ptr<Packed> pack(
       const at::Tensor& tensor, std::optional<InRegion> in_region = std::nullopt);
   // A save is followed by a decision point. `pack` has it, unless the save is in a region.
-  void decide_after(const at::Tensor& saved);
+  void decide_after(const at::Tensor& saved, bool ends_a_second_run = false);
   static at::Tensor unpack(const Packed& packed);
 
   // See Note [Handing a storage back].

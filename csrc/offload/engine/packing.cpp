@@ -79,9 +79,12 @@ std::unique_ptr<Packed> Engine::pack(const at::Tensor& tensor, std::optional<InR
   return packed;
 }
 
-void Engine::decide_after(const at::Tensor& saved) {
+void Engine::decide_after(const at::Tensor& saved, bool ends_a_second_run) {
   if (const auto lane = lanes.existing(saved.device())) {
-    lane->decide(site_of(saved));
+    plan::Site site = site_of(saved);
+    // torch stops there, so the jump that followed this save in the first run does not come.
+    site.name = ends_a_second_run ? ~site.name : site.name;
+    lane->decide(site);
   }
 }
 

@@ -90,7 +90,7 @@ void RegionRuns::enter_second_run() {
 std::unique_ptr<Packed> RegionRuns::save_again(const at::Tensor& tensor) {
   const auto [node, forward_seconds] = region_->origin(saves_again_++);
   auto packed = engine_->pack(tensor, Engine::InRegion{node, forward_seconds, true});
-  engine_->decide_after(tensor);
+  engine_->decide_after(tensor, saves_again_ == region_->saves());
   return packed;
 }
 

@@ -62,6 +62,9 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   }
   // Of the first run's save with this index, or else of its last.
   Origin origin(size_t index) const;
+  size_t saves() const {
+    return origins_.size();
+  }
 
   bool is_nested() const {
     return outer_ != nullptr;
