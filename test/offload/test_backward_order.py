@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import torch_storage_ext as tse
 from offload_support import MIB, Probe, bytes_in_use, chain, leaf, offloader_for
 from torch_storage_ext.offload._disk import spill_file
 
@@ -138,3 +139,14 @@ def test_thread_that_waits_for_the_disk_holds_up_no_other(tmp_path, monkeypatch)
         may_write.set()
         stalled.join()
     assert offloader.stats.stall_seconds > 0 == other.stats.stall_seconds
+
+
+def test_small_records_under_a_limit_of_0_are_read_once(device):
+    budget = tse.MemoryBudget(0, recompute=False, min_bytes=0)
+    with budget:
+        hidden = leaf(device, 4096)
+        for _ in range(200):
+            hidden = hidden.sin()
+        loss = hidden.sum()
+    loss.backward()
+    assert budget.stats.bytes_restored <= budget.stats.bytes_offloaded == 199 * 4096 * 4

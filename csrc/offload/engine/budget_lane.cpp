@@ -211,6 +211,9 @@ size_t BudgetLane::spare_bytes() {
 }
 
 bool BudgetLane::admits(const Prefetcher& prefetcher, const Prefetcher::Request& request) {
+  if (ledger->device.is_cpu() && request.arriving_count >= tier->window.count) {
+    return false;
+  }
   plan::Fetch fetch{
       request.nbytes,
       ledger->bytes(State::kAway),

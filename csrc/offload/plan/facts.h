@@ -101,6 +101,7 @@ struct Quote {
   Chain chain{}, dependents{};              // With it at their end, and those that start from it.
   bool must_wait = false;                   // Somebody else holds it, or a source of it, for now.
   size_t region_bytes = 0;                  // Of the region that would take it along.
+  bool is_arriving = false;
 };
 
 // What the planner may ask.

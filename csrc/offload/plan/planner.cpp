@@ -115,6 +115,11 @@ size_t Planner::margin_bytes() const {
          (traits_.is_accelerator ? 0 : kCpuNoiseBytes);
 }
 
+// With no limit to hold, waiting for each small write or read would only lose time.
+bool Planner::is_negligible(size_t moving_bytes) const {
+  return room_bytes() == 0 && moving_bytes <= margin_bytes();
+}
+
 size_t Planner::aim_bytes() const {
   const auto* failure = outlook_.failure();
   return std::min(
@@ -244,7 +249,9 @@ std::optional<Offer> Planner::cheapest(const Level& level, Device& device, Press
     const bool costs_extra = offer.quote.kind == Quote::Kind::kReturned ||
                              (keeps_pace_with_checkpointing() && offer.quote.region_bytes == 0 &&
                               offer.quote.kind == Quote::Kind::kRecord);
-    return !offer.quote.must_wait && (pressure == Pressure::kHard || !costs_extra);
+    // The next read would only start it again.
+    const bool stays = offer.quote.is_arriving && is_negligible(offer.quote.nbytes);
+    return !offer.quote.must_wait && !stays && (pressure == Pressure::kHard || !costs_extra);
   });
 }
 
@@ -300,9 +307,7 @@ Move Planner::relieve(const Level& level, Device& device, Pressure pressure) {
                                           : INFINITY;
   step_.has_to_wait |= may_wait && !to_drop;
 
-  // With no limit to hold, waiting for each write would only lose time.
-  const bool is_negligible = room_bytes() == 0 && level.leaving_bytes <= margin_bytes();
-  if (const auto& copy = level.oldest_copy; copy && !is_negligible) {
+  if (const auto& copy = level.oldest_copy; copy && !is_negligible(level.leaving_bytes)) {
     const double seconds = wait_seconds(*copy);
     if (seconds == 0 ||
         (may_wait &&
@@ -397,10 +402,8 @@ Move Planner::before_fetch(const Level& level, Device& device, const Fetch& fetc
       fetch.is_expected ? 0 : less_by(temporary_bytes_.get(), temporary_bytes);
   const size_t reserve_bytes =
       fetch.rise_bytes + std::max(jump_.likely_bytes, more_temporary_bytes);
-  // With no limit to hold, a window's worth of reads is not worth waiting for.
-  const bool is_negligible =
-      room_bytes() == 0 && fetch.arriving_bytes + fetch.nbytes <= margin_bytes();
-  bool starts = is_negligible || !is_over_soft_bound(level, fetch.nbytes + reserve_bytes);
+  bool starts = is_negligible(fetch.arriving_bytes + fetch.nbytes) ||
+                !is_over_soft_bound(level, fetch.nbytes + reserve_bytes);
   if (!starts && is_due) {
     const auto to_drop =
         step_.has_to_wait ? std::nullopt : cheapest(level, device, Pressure::kSoft);

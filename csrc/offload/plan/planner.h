@@ -123,6 +123,7 @@ class Planner {
 
   size_t room_bytes() const;
   size_t margin_bytes() const;
+  bool is_negligible(size_t moving_bytes) const;
   // By how much plain autograd is forecast to pass the aim.
   size_t excess_bytes() const;
   bool keeps_pace_with_checkpointing() const;

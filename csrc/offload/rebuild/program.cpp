@@ -299,6 +299,7 @@ std::optional<plan::Quote> Replay::quote() {
     quote.kind = plan::Quote::Kind::kReturned;
     quote.rebuild_seconds = 0;
     quote.refetched_bytes = record->nbytes;
+    quote.is_arriving = record->state() == State::kArriving;
   } else if (record->rebuilder()) {
     quote.kind = plan::Quote::Kind::kReturned;
     quote.rebuild_seconds = record->rebuilder()->seconds();
