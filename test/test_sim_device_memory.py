@@ -260,6 +260,16 @@ class TestExpandableSegments:
             assert stats("num_alloc_retries") == 1
 
 
+def assert_snapshot_shows(live):
+    segments = [each["blocks"] for each in torch.sim.memory_snapshot() if each["device"] == 1]
+    blocks = list(itertools.chain(*segments))
+    used = {each["address"] for each in blocks if each["state"] == "active_allocated"}
+    assert used == {x.data_ptr() for x in live}
+    assert sum(each["size"] for each in blocks) == stats("reserved_bytes")
+    for before, after in itertools.chain(*map(itertools.pairwise, segments)):
+        assert before["address"] + before["size"] <= after["address"]
+
+
 @pytest.mark.parametrize("expandable", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_requests_never_overlap_and_the_statistics_add_up(seed, expandable):
@@ -274,6 +284,8 @@ def test_random_requests_never_overlap_and_the_statistics_add_up(seed, expandabl
             spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes) for x in live)
             assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
             assert stats("requested_bytes") == sum(x.nbytes for x in live)
+            if step % 50 == 0:
+                assert_snapshot_shows(live)
             if step % 50 == 0 and not expandable:
                 torch.sim.empty_cache()
                 assert stats("reserved_bytes") == sum(stats("active_bytes", "inactive_split_bytes"))

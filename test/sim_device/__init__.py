@@ -54,6 +54,7 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_drain_autograd_threads": (ctypes.c_char_p, []),
     "sim_host_access": (None, [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]),
     "sim_ignore_orderings": (ctypes.c_int, [ctypes.c_int]),
+    "sim_list_blocks": (ctypes.c_char_p, [ctypes.c_int]),
     "sim_memory_fraction": (ctypes.c_double, [ctypes.c_int]),
     "sim_now_seconds": (ctypes.c_double, []),
     "sim_read_counters": (None, [ctypes.c_void_p]),

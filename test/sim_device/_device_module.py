@@ -31,6 +31,7 @@ __all__ = [
     "mem_get_info",
     "memory_allocated",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
@@ -130,6 +131,17 @@ def mem_get_info(device=None):
     values = (ctypes.c_int64 * 2)()
     _library().sim_read_memory_info(_index(device), values)
     return tuple(values)
+
+
+def memory_snapshot():
+    """Each segment's device, address and blocks, in an order that is the same on every run."""
+    segments = {}
+    for index in range(device_count()):
+        rows = map(str.split, _library().sim_list_blocks(index).decode().splitlines())
+        for _, start, address, size, state in sorted((*map(int, r[:-1]), r[-1]) for r in rows):
+            segment = segments.setdefault(start, {"device": index, "address": start, "blocks": []})
+            segment["blocks"].append({"address": address, "size": size, "state": state})
+    return list(segments.values())
 
 
 def get_per_process_memory_fraction(device=None):

@@ -75,6 +75,20 @@ const char* sim_take_reports() {
   return lines.c_str();
 }
 
+// A line for each block, valid until this thread calls again. It has the place and address of its
+// segment, and its own address, size and state.
+const char* sim_list_blocks(int device) {
+  thread_local std::string lines;
+  lines.clear();
+  LockedMachine()->device_memory.at(device).for_each_block(
+      [](uint64_t place, char* segment, char* data, size_t bytes, const char* state) {
+        const auto number = [](char* host) { return uintptr_t(sim::device_address(host)); };
+        lines += c10::str(place, " ", number(segment), " ", number(data), " ", bytes, " ", state);
+        lines += "\n";
+      });
+  return lines.c_str();
+}
+
 double sim_now_seconds() {
   return LockedMachine()->timeline.now_seconds();
 }

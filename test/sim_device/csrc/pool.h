@@ -75,6 +75,15 @@ class Pool {
     return segment.buffer.get() + (range.begin - begin);
   }
 
+  const Ranges& free_ranges() const {
+    return free_;
+  }
+
+  // See Note [Places].
+  uint64_t segment_of(Range range) const {
+    return std::prev(segments_.upper_bound(range.begin))->first;
+  }
+
   // The result is longer than `bytes` if the rest is not worth splitting off.
   std::optional<Range> take_cached(size_t bytes) {
     return take(best_fit(bytes), bytes);
