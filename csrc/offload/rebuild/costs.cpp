@@ -72,20 +72,21 @@ double Costs::stop(const OpCall& call) {
     }
   }
   wants_timing_ |= kind.samples == 0;
-  return kind.seconds_per_amount > 0
-             ? kind.seconds_per_amount * work.amount()
-             : std::max(work.bytes * seconds_per_byte_, work.flops * seconds_per_flop_);
+  if (kind.seconds_per_amount > 0) {
+    return kind.seconds_per_amount * work.amount();
+  }
+  if (const auto rate = by_op_.find(call.kind()); rate != by_op_.end()) {
+    return rate->second.seconds_per_amount * work.amount();
+  }
+  return std::max(
+      work.bytes * per_byte_.seconds_per_amount, work.flops * per_flop_.seconds_per_amount);
 }
 
 void Costs::learn(const Key& key, const Work& work, double seconds) {
   double& rate = kinds_[key].seconds_per_amount;
   rate = rate > 0 ? std::min(rate, seconds / work.amount()) : seconds / work.amount();
-  // The largest calls show the device's rates best.
-  double& largest = work.flops > 0 ? largest_flops_ : largest_bytes_;
-  if (work.amount() >= largest) {
-    largest = work.amount();
-    (work.flops > 0 ? seconds_per_flop_ : seconds_per_byte_) = rate;
-  }
+  by_op_[std::get<0>(key)].learn(rate, work.amount());
+  (work.flops > 0 ? per_flop_ : per_byte_).learn(rate, work.amount());
 }
 
 void Costs::record(std::unique_ptr<c10::Event>& event) const {

@@ -44,6 +44,16 @@ class Costs {
     double seconds_per_amount = 0;
     int samples = 0;
   };
+  // That of the largest call, which shows the device's speed best.
+  struct Rate {
+    double seconds_per_amount = 0, largest_amount = 0;
+
+    void learn(double seconds_per_this_amount, double amount) {
+      if (amount >= largest_amount) {
+        *this = {seconds_per_this_amount, amount};
+      }
+    }
+  };
   struct Sample {
     Key key;
     Work work;
@@ -56,10 +66,10 @@ class Costs {
 
   const c10::Device device_;
   std::unordered_map<Key, Kind, c10::hash<Key>> kinds_;
-  // For kinds that have not been timed. Until some have, only the ratio of the two means anything.
-  double seconds_per_byte_ = plan::kUntimedSecondsPerByte,
-         seconds_per_flop_ = plan::kUntimedSecondsPerFlop;
-  double largest_bytes_ = 0, largest_flops_ = 0;
+  // For a size that has not been timed, and for an op that has not. Until some have, only the ratio
+  // of the last two means anything.
+  std::unordered_map<size_t, Rate> by_op_;
+  Rate per_byte_{plan::kUntimedSecondsPerByte}, per_flop_{plan::kUntimedSecondsPerFlop};
   double began_seconds_ = 0;
   std::unique_ptr<c10::Event> began_;
   std::optional<c10::Stream> began_on_;
