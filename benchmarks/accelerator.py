@@ -143,8 +143,8 @@ def print_table(bench, modes, link=None):
 def layers_that_fit():
     """How many full-size layers the device and the host hold, with room for fragmentation."""
     device_free_bytes, _ = torch.accelerator.get_memory_info()
-    # Weights and gradients take 0.8 GiB, and activations 1.7 GiB.
-    on_device = (device_free_bytes - 4 * GIB) / (2.9 * GIB)
+    # Weights, gradients and two copies of those take 1.6 GiB, and activations 1.7 GiB.
+    on_device = (device_free_bytes - 4 * GIB) / (3.7 * GIB)
     # Offloaders pin those activations, rounded up, and torch keeps what an earlier mode pinned.
     on_host = available_host_bytes() / (8 * GIB)
     return max(1, int(min(on_device, on_host, 16)))

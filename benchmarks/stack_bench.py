@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 class StackBench:
-    """One model and batch. Peaks are above `resident_bytes`, the weights and gradients."""
+    """One model and batch. Peaks are above `resident_bytes`: weights, gradients and oracles."""
 
     def __init__(self, hardware: Hardware, name, layers=None):
         self.hardware = hardware
@@ -45,7 +45,7 @@ class StackBench:
         for checkpointing in (True, False):
             self.stack.set_checkpointing(checkpointing)
             self._step(contextlib.nullcontext())
-            self.expected[checkpointing] = self._gradients()
+            self.expected[checkpointing] = [each.clone() for each in self._gradients()]
         gc.collect()
         self.resident_bytes = torch.accelerator.memory_allocated()
         self.plain = self.measure(contextlib.nullcontext(), checkpointing=False, steps=1)
@@ -86,7 +86,7 @@ class StackBench:
 
     def _gradients(self):
         trained = (each.grad for each in self.stack.model.parameters() if each.grad is not None)
-        return [each.cpu().flatten().view(torch.uint8) for each in trained]
+        return [each.flatten().view(torch.uint8) for each in trained]
 
     def _totals(self, context):
         if hasattr(context, "stats"):
