@@ -35,18 +35,15 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
         pytest.param(6, [(True, 0)], id="a slow copy would delay a release of the cache"),
         pytest.param(50, [(True, 0.02), (False, 0.4)], id="others would settle where the loss was"),
         pytest.param(5, [(False, 0.657)], id="unused prefetches still hold their blocks"),
+        pytest.param(116, [(True, 0)], id="a small record strands the segment of a large tensor"),
+        pytest.param(117, [(True, 0)], id="a record with a segment of its own would fit in a hole"),
+        pytest.param(35, [(True, 0)], id="the experts' product is no guide to other ops' times"),
+        pytest.param(112, [(True, 0.04)], id="a larger loss would wait for the copies before it"),
     ],
 )
 def test_a_hard_layout_costs_no_time(seed, cards):
     rows = trials(Job(Hardware(simulate=True), seed), cards)
     assert [row.problem for row in rows] == [""] * len(cards)
-
-
-@pytest.mark.parametrize("seed", [18, 35], ids=["fused", "experts"])
-def test_a_run_waits_and_does_not_fail_when_no_hole_suits_the_next_tensor(seed):
-    (row,) = trials(Job(Hardware(simulate=True), seed), [(True, 0)])
-    assert row.slowdown is not None
-    assert row.problem in ("", "slower than checkpointing")
 
 
 @needs_replay

@@ -78,6 +78,9 @@ class Toy final : public Device {
   bool can_allocate(const Sizes& /*sizes*/) override {
     return true;  // Nothing is stranded here.
   }
+  std::vector<Segment> segments() override {
+    return {};
+  }
 
  private:
   enum class State { kKept, kLeaving, kGone };

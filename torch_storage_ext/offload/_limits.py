@@ -10,7 +10,11 @@ from torch_storage_ext.offload._advice import ONE_STEP_BUDGETS, explain_miss
 from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
 from torch_storage_ext.offload._caller import Caller
 from torch_storage_ext.offload._facts import PHASE_NAMES, DeviceStep
-from torch_storage_ext.offload._machine import HostCapacity, accelerator_capacity
+from torch_storage_ext.offload._machine import (
+    HostCapacity,
+    accelerator_capacity,
+    allocator_segments,
+)
 from torch_storage_ext.offload.stats import OffloadStats
 
 # A miss is worth another warning if it is this many times the last one that got a warning.
@@ -95,6 +99,10 @@ class DeviceLimit:
     @outside_dynamo
     def release_cache(self) -> None:
         torch.get_device_module(self._device).empty_cache()
+
+    @outside_dynamo
+    def segments(self) -> list[list[tuple[int, int, bool]]]:
+        return allocator_segments(self._device)
 
     @outside_dynamo
     def is_worth_a_warning(self, peak_bytes: int, limit_bytes: int) -> bool:

@@ -28,10 +28,14 @@ at::Tensor tensor_on(
   return tensor;
 }
 
-c10::Storage clone_storage(const c10::Storage& storage) {
+void copy_bytes(const c10::Storage& from, const c10::Storage& to) {
   const OwnOps own;
+  byte_tensor(to, 0, from.nbytes()).copy_(byte_tensor(from, 0, from.nbytes()));
+}
+
+c10::Storage clone_storage(const c10::Storage& storage) {
   auto clone = allocate_storage(storage.device(), storage.nbytes());
-  byte_tensor(clone, 0, storage.nbytes()).copy_(byte_tensor(storage, 0, storage.nbytes()));
+  copy_bytes(storage, clone);
   return clone;
 }
 

@@ -18,6 +18,8 @@ inline at::Tensor byte_tensor(const c10::Storage& storage, size_t start, size_t 
   return tensor_on(storage, at::kByte, {int64_t(nbytes)}, {1}, int64_t(start));
 }
 
+// The two must be of one size.
+void copy_bytes(const c10::Storage& from, const c10::Storage& to);
 c10::Storage clone_storage(const c10::Storage& storage);
 
 // A copy of a byte range. Kernels choose their vector width by alignment, so it keeps that too.

@@ -108,6 +108,11 @@ inline size_t weak_reference_count(const c10::Storage& storage) {
   return storage.getWeakStorageImpl().weak_use_count() - 2;
 }
 
+// No write barrier notices this, unlike `set_data_ptr`.
+inline void swap_allocations(c10::StorageImpl& a, c10::StorageImpl& b) {
+  std::swap(a._mutable_data_ptr_no_checks(), b._mutable_data_ptr_no_checks());
+}
+
 // An autograd node, by the thread that made it and its number on that thread.
 using NodeKey = std::pair<uint64_t, uint64_t>;
 

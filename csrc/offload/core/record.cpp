@@ -140,6 +140,27 @@ void Record::leave_for(std::shared_ptr<Rebuilder> rebuilder) {
   }
 }
 
+bool Record::can_move() const {
+  if ((state_ != State::kIdle && state_ != State::kExpected) || is_claimed_ || !is_sole_owner()) {
+    return false;
+  }
+  const auto& data = compat::peek_data_ptr(*storage_.unsafeGetStorageImpl());
+  return data.get() == data.get_context() && can_leave(*this);
+}
+
+void Record::trade_places_with(const c10::Storage& other) {
+  if (!can_move()) {
+    return;
+  }
+  const Claim claim(*this);
+  const ProfilerRange range("torch_storage_ext::move");
+  if (prepare_use_) {
+    prepare_use_(storage_);
+  }
+  copy_bytes(storage_, other);
+  compat::swap_allocations(*storage_.unsafeGetStorageImpl(), *other.unsafeGetStorageImpl());
+}
+
 bool Record::prefetch() {
   const Claim claim(*this);
   const ProfilerRange range("torch_storage_ext::prefetch");

@@ -115,6 +115,8 @@ class Record : public std::enable_shared_from_this<Record> {
   bool is_sole_owner() const {
     return storage_ && compat::is_held_only_by(*storage_.unsafeGetStorageImpl(), 1);
   }
+  // Whether nobody would notice if its bytes had another address.
+  bool can_move() const;
   // See `Claim`.
   bool is_claimed() const {
     return is_claimed_;
@@ -156,6 +158,9 @@ class Record : public std::enable_shared_from_this<Record> {
   void release();
   std::shared_ptr<Copy> leave_for(Tier& tier);
   void leave_for(std::shared_ptr<Rebuilder> rebuilder);
+  // If it can move, its bytes go to the memory of `other`, which gets its old memory. Both must be
+  // of one size, and be used on the current stream alone.
+  void trade_places_with(const c10::Storage& other);
   // See `Attachment::on_forgone`.
   void forgo() {
     tell_attachments(&Attachment::on_forgone);

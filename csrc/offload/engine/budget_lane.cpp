@@ -1,5 +1,6 @@
 #include "budget_lane.h"
 
+#include "compaction.h"
 #include "offload/base/python_calls.h"
 #include "offload/base/streams.h"
 #include "offload/memory/arena.h"
@@ -287,10 +288,22 @@ std::optional<plan::Quote> BudgetLane::quote(plan::UnitId unit) {
   return quote;
 }
 
+std::vector<plan::Segment> BudgetLane::segments() {
+  // A block that moves loses what `record_stream` has said of it.
+  if (streams_.size() != 1 || streams_[0] != current_stream(ledger->device)) {
+    return {};
+  }
+  return segments_of(*ledger, keeper_.attr(interned("segments"))());
+}
+
 void BudgetLane::make(const plan::Move& move) {
   costs_.note_disturbance();
   if (move.kind == plan::Move::Kind::kReleaseCache) {
     return release_cache();
+  }
+  if (move.kind == plan::Move::Kind::kClear) {
+    release_cache();  // Or the records would split the segments that are whole.
+    return gauge_.unseen([&] { clear_stretch(*ledger, move.stretch); });
   }
   if (move.kind == plan::Move::Kind::kFinishOldestCopy) {
     return outbox_.finish_oldest();

@@ -55,19 +55,25 @@ void Gauge::read() {
       std::max(peak_.likely_bytes, since.likely_bytes)};
 }
 
-bool Gauge::try_allocating(const plan::Sizes& sizes) {
+void Gauge::unseen(c10::function_ref<void()> work) {
   read();
-  bool fits = true;
-  try {
-    std::vector<c10::Storage> storages;
-    for (const size_t nbytes : sizes) {
-      storages.push_back(allocate_storage(device_, nbytes));
-    }
-  } catch (const c10::OutOfMemoryError&) {
-    fits = false;
-  }
+  work();
   const auto before = std::exchange(counts_, read_counts());
-  failed_trials_ += counts_.failures - before.failures;
+  unseen_failures_ += counts_.failures - before.failures;
+}
+
+bool Gauge::try_allocating(const plan::Sizes& sizes) {
+  bool fits = true;
+  unseen([&] {
+    try {
+      std::vector<c10::Storage> storages;
+      for (const size_t nbytes : sizes) {
+        storages.push_back(allocate_storage(device_, nbytes));
+      }
+    } catch (const c10::OutOfMemoryError&) {
+      fits = false;
+    }
+  });
   return fits;
 }
 

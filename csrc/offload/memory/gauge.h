@@ -1,6 +1,8 @@
 // Measures how much of one device's memory is in use.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "offload/base/process.h"
 #include "offload/base/torch_internals.h"
 #include "offload/plan/facts.h"
@@ -28,7 +30,9 @@ class Gauge {
     return std::exchange(peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
   }
 
-  // Whether the allocator can give all these at once. They count in no reading.
+  // What `work` allocates, or fails to, counts in no reading. It must free as much again.
+  void unseen(c10::function_ref<void()> work);
+  // Whether the allocator can give all these at once.
   bool try_allocating(const plan::Sizes& sizes);
 
   // At the last reading.
@@ -44,9 +48,9 @@ class Gauge {
   size_t stranded_bytes() const {
     return size_t(counts_.stranded_bytes);
   }
-  // How many allocations have failed, but for trials.
+  // How many allocations have failed, but for unseen ones.
   int64_t failures() const {
-    return counts_.failures - failed_trials_;
+    return counts_.failures - unseen_failures_;
   }
 
  private:
@@ -59,7 +63,7 @@ class Gauge {
   const bool essential_;
   bool is_blind_ = false;
   compat::AllocatorCounts counts_{};
-  int64_t failed_trials_ = 0;
+  int64_t unseen_failures_ = 0;
   size_t used_bytes_ = 0;
   Peak peak_;
   int64_t outside_arena_bytes_ = 0;

@@ -17,6 +17,7 @@
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
 //   the hard bound it does not count at all. See Note [Trial allocations] for what does.
 #include "constants.h"
+#include "layout.h"
 #include "planner.h"
 
 namespace tse::plan {
@@ -73,6 +74,20 @@ bool Planner::have_places(const Level& level, Device& device, const Sizes& sizes
          device.can_allocate(sizes);
 }
 
+std::optional<Move> Planner::compact(Device& device, const Sizes& sizes) {
+  // The trial's first pieces may have split cached segments, which its failure could not release.
+  if (clearings_left_ == kMaxClearings) {
+    --clearings_left_;
+    return Move{Move::Kind::kReleaseCache};
+  }
+  const auto stretch =
+      clearings_left_ > 0
+          ? stretch_to_clear(device.segments(), step_.start.capacity_bytes, largest_of(sizes))
+          : std::nullopt;
+  clearings_left_ = stretch ? clearings_left_ - 1 : 0;
+  return stretch ? std::optional(Move{Move::Kind::kClear, 0, 0, *stretch}) : std::nullopt;
+}
+
 // Dropping costs little, so it is done for what is likely. Waiting is only for what is certain.
 Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted) {
   if (level.stranded_bytes == 0) {
@@ -88,6 +103,9 @@ Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted)
   };
   auto to_drop = cheapest(level, device, Pressure::kSoft);
   if (!to_drop) {
+    if (const auto move = compact(device, likely)) {
+      return *move;
+    }
     to_drop = ranking_.first_to_drop(appraiser(level, device), [&](const Offer& each) {
       return !each.quote.must_wait && is_large(each);
     });
@@ -111,14 +129,16 @@ bool Planner::takes_a_needed_hole(const Level& level, Device& device, size_t nby
 }
 
 // A release at a random moment of the forward pass waits for half of a copy that it falls into. The
-// copy's bytes gain the time that the forward pass takes for as many.
+// copy's bytes gain the time that the forward pass takes for as many. In a large loss, a release is
+// all but certain.
 bool Planner::risks_a_stall(const Level& level, double copy_seconds) const {
   const double seconds = outlook_.forward_seconds();
   const double rise_seconds =
       link_seconds_per_byte_ * double(outlook_.plain_peak_bytes() - step_.start.base_bytes);
   return keeps_pace_with_checkpointing() && outlook_.changes_size() &&
          overfills_card(level, outlook_.highest_peak_bytes()) &&
-         copy_seconds * rise_seconds / 2 > seconds * seconds;
+         (copy_seconds * rise_seconds / 2 > seconds * seconds ||
+          (!step_.is_in_region && has_large_loss()));
 }
 
 }  // namespace tse::plan

@@ -58,6 +58,10 @@ constexpr size_t kMaxTrialPieces = 16;
 // Smaller ones mostly leave more stranded memory.
 constexpr double kShareThatMakesAHole = 0.5;
 
+// Records are moved out of no more than this many stretches at one decision point. Each takes a
+// snapshot of the allocator, and may fill the hole that the one before has made.
+constexpr int kMaxClearings = 8;
+
 // A loss that takes more than this share of a card's room cannot afford to lose a segment or two.
 constexpr double kShareOfRoomOfALargeLoss = 0.5;
 

@@ -104,6 +104,26 @@ struct Quote {
   bool is_arriving = false;
 };
 
+// A piece of one of the allocator's segments.
+struct Block {
+  enum class Use { kFree, kMovable, kPinned };
+
+  uintptr_t address;
+  size_t nbytes;
+  Use use;
+};
+using Segment = std::vector<Block>;  // By address.
+
+// Neighbouring blocks of one segment.
+struct Stretch {
+  uintptr_t address = 0;
+  size_t nbytes = 0;
+
+  bool contains(uintptr_t other) const {
+    return other >= address && other - address < nbytes;
+  }
+};
+
 // What the planner may ask.
 class Device {
  public:
@@ -112,6 +132,8 @@ class Device {
   virtual std::optional<Quote> quote(UnitId unit) = 0;
   // See Note [Trial allocations].
   virtual bool can_allocate(const Sizes& sizes) = 0;
+  // None if no record can move. See Note [Compaction].
+  virtual std::vector<Segment> segments() = 0;
 };
 
 // A record that is away, and that the running backward pass will read.
@@ -125,11 +147,12 @@ struct Fetch {
 };
 
 struct Move {
-  enum class Kind { kDone, kDrop, kCopy, kFinishOldestCopy, kFetch, kReleaseCache };
+  enum class Kind { kDone, kDrop, kCopy, kFinishOldestCopy, kFetch, kReleaseCache, kClear };
 
   Kind kind = Kind::kDone;
   UnitId unit = 0;
   double due_seconds = 0;  // When a copy should be over.
+  Stretch stretch{};       // What is to be cleared of records.
 };
 
 }  // namespace tse::plan

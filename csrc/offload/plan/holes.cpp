@@ -40,6 +40,10 @@ Sizes Holes::likely_sizes(Sizes wanted) const {
   const size_t nbytes = total_of(wanted) + (jump_.is_known ? jump_.likely_bytes : 0);
   Sizes sizes = certain_sizes(std::move(wanted));
   const size_t rest = less_by(nbytes, total_of(sizes));
+  if (gradients_.empty() && rest > 0 && rest <= site_bytes_.get()) {
+    sizes.push_back(rest);  // It may well be one op's result.
+    return sizes;
+  }
   const size_t piece_bytes = std::max({largest_of(sizes), jump_.site_bytes, size_t(1)});
   sizes.insert(sizes.end(), std::min(rest / piece_bytes, kMaxTrialPieces), piece_bytes);
   return sizes;

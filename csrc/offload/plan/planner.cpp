@@ -78,6 +78,7 @@ void Planner::arrive(const Site& site, const Level& level, const Peak& peak) {
   temporary_bytes_.add(less_by(peak.nbytes, departed_.resident_bytes + departed_.leaving_bytes));
   step_.peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
   phase_ = site.phase;
+  clearings_left_ = kMaxClearings;
   jump_ = jumps_.arrive(site);
   holes_.arrive(site, jump_);
   if (!jump_.is_known) {
@@ -284,10 +285,8 @@ Move Planner::next_move(
     }
   }
   is_stuck_ = now == Pressure::kHard;
-  if (!is_stuck_) {
-    if (const Move move = make_hole(level, device, wanted); move.kind != Move::Kind::kDone) {
-      return move;
-    }
+  if (const Move move = make_hole(level, device, wanted); move.kind != Move::Kind::kDone) {
+    return move;
   }
   return phase_ == Phase::kForward && traits_.offloads ? copy_early(level, device) : Move{};
 }

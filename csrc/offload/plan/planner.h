@@ -150,6 +150,7 @@ class Planner {
   bool releases_cache(const Level& level) const;
   // Whether all these can be allocated at once. It makes a trial only if the card is nearly full.
   bool have_places(const Level& level, Device& device, const Sizes& sizes) const;
+  std::optional<Move> compact(Device& device, const Sizes& sizes);
   Move make_hole(const Level& level, Device& device, const Sizes& wanted);
   // Whether a prefetch would leave the node in hand with no place for its tensors.
   bool takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const;
@@ -169,6 +170,7 @@ class Planner {
   // Of the current decision point.
   Phase phase_ = Phase::kForward;
   bool is_stuck_ = false;
+  int clearings_left_ = 0;
   Jumps::Forecast jump_;
   Level departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.
