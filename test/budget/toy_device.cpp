@@ -78,6 +78,9 @@ class Toy final : public Device {
   bool can_allocate(const Sizes& /*sizes*/) override {
     return true;  // Nothing is stranded here.
   }
+  size_t widest_gradient_bytes() override {
+    return 0;
+  }
   std::vector<Segment> segments() override {
     return {};
   }

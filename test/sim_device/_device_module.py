@@ -134,13 +134,15 @@ def mem_get_info(device=None):
 
 
 def memory_snapshot():
-    """Each segment's device, address and blocks, in an order that is the same on every run."""
+    """Each segment's device, address, pool and blocks, in an order that is the same on every run."""
     segments = {}
     for index in range(device_count()):
-        rows = map(str.split, _library().sim_list_blocks(index).decode().splitlines())
-        for _, start, address, size, state in sorted((*map(int, r[:-1]), r[-1]) for r in rows):
-            segment = segments.setdefault(start, {"device": index, "address": start, "blocks": []})
-            segment["blocks"].append({"address": address, "size": size, "state": state})
+        lines = map(str.split, _library().sim_list_blocks(index).decode().splitlines())
+        rows = sorted((*map(int, numbers), kind, state) for *numbers, kind, state in lines)
+        for _, start, address, size, kind, state in rows:
+            new = {"device": index, "address": start, "segment_type": kind, "blocks": []}
+            block = {"address": address, "size": size, "state": state}
+            segments.setdefault(start, new)["blocks"].append(block)
     return list(segments.values())
 
 

@@ -78,12 +78,12 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
 
 
 def allocator_segments(device: torch.device) -> list[list[tuple[int, int, bool]]]:
-    """Each segment's blocks: their address and size, and whether they are free."""
+    """The blocks of each segment for large tensors: their address and size, and whether they are free."""
     module = torch.get_device_module(device)
     return [
         [(each["address"], each["size"], each["state"] == "inactive") for each in segment["blocks"]]
         for segment in (module.memory_snapshot() if hasattr(module, "memory_snapshot") else [])
-        if segment["device"] == device.index
+        if segment["device"] == device.index and segment["segment_type"] == "large"
     ]
 
 

@@ -134,27 +134,59 @@ inline bool is_built_in(const torch::autograd::Node& node) {
   return std::strstr(typeid(node).name(), "generated") != nullptr;
 }
 
+// 0 unless the node's input is a plain dense gradient on the device.
+inline size_t gradient_bytes(const torch::autograd::Node& node, size_t input, c10::Device device) {
+  const auto& layout = node.input_metadata(input);
+  if (layout.was_default_constructed() || layout.device() != device ||
+      layout.layout() != at::kStrided || layout.is_nested_tensor() || layout.is_tensor_subclass()) {
+    return 0;
+  }
+  size_t nbytes = layout.dtype().itemsize();
+  for (const c10::SymInt& length : layout.shape_as_dim_vector()) {
+    nbytes *= size_t(length.maybe_as_int().value_or(0));
+  }
+  return nbytes;
+}
+
 // The bytes of each plain dense gradient on the device that the running node is going to make.
 inline std::vector<size_t> gradient_sizes(c10::Device device) {
   std::vector<size_t> sizes;
   const auto node = torch::autograd::get_current_node();
   for (size_t index = 0; node && index < node->num_outputs(); ++index) {
     const auto& edge = node->next_edge(index);
-    if (!edge.is_valid() || !node->task_should_compute_output(index)) {
-      continue;
-    }
-    const auto& input = edge.function->input_metadata(edge.input_nr);
-    if (!input.was_default_constructed() && input.device() == device &&
-        input.layout() == at::kStrided && !input.is_nested_tensor() &&
-        !input.is_tensor_subclass()) {
-      size_t nbytes = input.dtype().itemsize();
-      for (const c10::SymInt& length : input.shape_as_dim_vector()) {
-        nbytes *= size_t(length.maybe_as_int().value_or(0));
+    if (edge.is_valid() && node->task_should_compute_output(index)) {
+      if (const size_t nbytes = gradient_bytes(*edge.function, edge.input_nr, device)) {
+        sizes.push_back(nbytes);
       }
-      sizes.push_back(nbytes);
     }
   }
   return sizes;
+}
+
+// The largest such gradient that the running node takes or makes, or that one of the nearest
+// `max_nodes` after it makes. The search passes only through nodes for which `passes(key)`.
+template <typename Passes>
+size_t widest_gradient_bytes(c10::Device device, size_t max_nodes, Passes passes) {
+  const auto running = torch::autograd::get_current_node();
+  if (!running) {
+    return 0;
+  }
+  size_t nbytes = 0;
+  for (size_t input = 0; input < running->num_inputs(); ++input) {
+    nbytes = std::max(nbytes, gradient_bytes(*running, input, device));
+  }
+  std::vector<const torch::autograd::Node*> nodes{running.get()};
+  for (size_t index = 0; index < std::min(nodes.size(), max_nodes); ++index) {
+    for (const auto& edge : nodes[index]->next_edges()) {
+      if (edge.is_valid()) {
+        nbytes = std::max(nbytes, gradient_bytes(*edge.function, edge.input_nr, device));
+        if (passes(key_of(*edge.function))) {
+          nodes.push_back(edge.function.get());
+        }
+      }
+    }
+  }
+  return nbytes;
 }
 
 // Null for no node. The text lives as long as the process, and equal names have one address.

@@ -288,6 +288,13 @@ std::optional<plan::Quote> BudgetLane::quote(plan::UnitId unit) {
   return quote;
 }
 
+size_t BudgetLane::widest_gradient_bytes() {
+  return compat::widest_gradient_bytes(
+      ledger->device, plan::kNodesBetweenReads, [&](const compat::NodeKey& node) {
+        return ledger->saves().count(node) == 0;
+      });
+}
+
 std::vector<plan::Segment> BudgetLane::segments() {
   // A block that moves loses what `record_stream` has said of it.
   if (streams_.size() != 1 || streams_[0] != current_stream(ledger->device)) {

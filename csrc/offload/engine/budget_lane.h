@@ -43,6 +43,7 @@ class BudgetLane final : public Lane, private plan::Device {
   bool can_allocate(const plan::Sizes& sizes) override {
     return gauge_.try_allocating(sizes);
   }
+  size_t widest_gradient_bytes() override;
   std::vector<plan::Segment> segments() override;
   // Null if there is no such unit, or it cannot be evicted now.
   std::shared_ptr<Unit> unit_numbered(plan::UnitId unit) const;

@@ -65,67 +65,74 @@ bool Planner::releases_cache_after_step() const {
   return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
 }
 
-bool Planner::have_places(const Level& level, Device& device, const Sizes& sizes) const {
-  // Each may take a free segment that is far too large, and strand the rest of it.
-  const size_t nbytes = kTrialFactor * total_of(sizes);
-  return nbytes == 0 ||
-         level.used_bytes + level.stranded_bytes + level.awaited_bytes + nbytes <=
-             step_.start.capacity_bytes ||
-         device.can_allocate(sizes);
+size_t Planner::unreserved_bytes(const Level& level) const {
+  return less_by(
+      step_.start.capacity_bytes, level.used_bytes + level.stranded_bytes + level.awaited_bytes);
 }
 
-std::optional<Move> Planner::compact(Device& device, const Sizes& sizes) {
-  // The trial's first pieces may have split cached segments, which its failure could not release.
-  if (clearings_left_ == kMaxClearings) {
-    --clearings_left_;
+// Each tensor may take a free segment that is far too large, and strand the rest of it.
+bool Planner::needs_a_trial(const Level& level, size_t nbytes) const {
+  return level.stranded_bytes > 0 && kTrialFactor * nbytes > unreserved_bytes(level);
+}
+
+bool Planner::have_places(const Level& level, Device& device, const Sizes& sizes) const {
+  return !needs_a_trial(level, total_of(sizes)) || device.can_allocate(sizes);
+}
+
+std::optional<Move> Planner::compact(const Level& level, Device& device, const Sizes& sizes) {
+  // A trial's first pieces may have split cached segments, which its failure could not release.
+  if (!compaction_ || level.used_bytes + margin_bytes() < compaction_->used_bytes) {
+    compaction_ = {level.used_bytes, kMaxClearings};
     return Move{Move::Kind::kReleaseCache};
   }
+  const bool has_changed =
+      std::exchange(compaction_->stranded_bytes, level.stranded_bytes) != level.stranded_bytes;
+  if (!has_changed || compaction_->clearings_left-- <= 0) {
+    return std::nullopt;
+  }
   const auto stretch =
-      clearings_left_ > 0
-          ? stretch_to_clear(device.segments(), step_.start.capacity_bytes, largest_of(sizes))
-          : std::nullopt;
-  clearings_left_ = stretch ? clearings_left_ - 1 : 0;
+      stretch_to_clear(device.segments(), unreserved_bytes(level), largest_of(sizes));
   return stretch ? std::optional(Move{Move::Kind::kClear, 0, 0, *stretch}) : std::nullopt;
 }
 
-// Dropping costs little, so it is done for what is likely. Waiting is only for what is certain.
+// The remedies come in the order of their cost.
 Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted) {
-  if (level.stranded_bytes == 0) {
+  if (!needs_a_trial(level, total_of(wanted) + jump_.likely_bytes)) {
     return {};
   }
-  const Sizes likely = holes_.likely_sizes(wanted), certain = holes_.certain_sizes(wanted);
+  const Sizes likely = holes_.likely_sizes(wanted, device);
   if (have_places(level, device, likely)) {
     return {};
   }
   step_.is_short = true;
+  if (const auto to_drop = cheapest(level, device, Pressure::kSoft)) {
+    return drop(*to_drop);
+  }
+  if (const auto move = compact(level, device, likely)) {
+    return *move;
+  }
   const auto is_large = [&](const Offer& each) {
     return double(each.quote.nbytes) >= kShareThatMakesAHole * double(largest_of(likely));
   };
-  auto to_drop = cheapest(level, device, Pressure::kSoft);
-  if (!to_drop) {
-    if (const auto move = compact(device, likely)) {
-      return *move;
-    }
-    to_drop = ranking_.first_to_drop(appraiser(level, device), [&](const Offer& each) {
-      return !each.quote.must_wait && is_large(each);
-    });
-  }
-  if (to_drop) {
+  const auto appraise = appraiser(level, device);
+  if (const auto to_drop = ranking_.first_to_drop(
+          appraise, [&](const Offer& each) { return !each.quote.must_wait && is_large(each); })) {
     return drop(*to_drop);
   }
+  const Sizes certain = holes_.certain_sizes(wanted);
   if (certain != likely && have_places(level, device, certain)) {
     return {};
   }
   if (level.oldest_copy) {
     return finish(*level.oldest_copy);
   }
-  const auto to_copy =
-      traits_.offloads ? ranking_.first_to_copy(appraiser(level, device), is_large) : std::nullopt;
+  const auto to_copy = traits_.offloads ? ranking_.first_to_copy(appraise, is_large) : std::nullopt;
   return to_copy ? copy(*to_copy) : relieve(level, device, Pressure::kHard);
 }
 
 bool Planner::takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const {
-  return level.stranded_bytes > 0 && !have_places(level, device, holes_.likely_sizes({nbytes}));
+  return needs_a_trial(level, nbytes + jump_.likely_bytes) &&
+         !have_places(level, device, holes_.likely_sizes({nbytes}, device));
 }
 
 // A release at a random moment of the forward pass waits for half of a copy that it falls into. The

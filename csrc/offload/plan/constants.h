@@ -54,11 +54,14 @@ constexpr double kShareOfRoomOnRequest = 0.5;
 constexpr size_t kTrialFactor = 2;
 constexpr size_t kMaxTrialPieces = 16;
 
+// A trial looks at no more than this many of the nodes that run before the next read.
+constexpr size_t kNodesBetweenReads = 16;
+
 // To make a hole for a tensor, only records of at least this share of its size are worth a cost.
 // Smaller ones mostly leave more stranded memory.
 constexpr double kShareThatMakesAHole = 0.5;
 
-// Records are moved out of no more than this many stretches at one decision point. Each takes a
+// Records are moved out of no more than this many stretches in one round. Each takes a
 // snapshot of the allocator, and may fill the hole that the one before has made.
 constexpr int kMaxClearings = 8;
 

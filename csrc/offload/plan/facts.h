@@ -132,6 +132,8 @@ class Device {
   virtual std::optional<Quote> quote(UnitId unit) = 0;
   // See Note [Trial allocations].
   virtual bool can_allocate(const Sizes& sizes) = 0;
+  // The largest that the running node takes, or that it or a node before the next read makes.
+  virtual size_t widest_gradient_bytes() = 0;
   // None if no record can move. See Note [Compaction].
   virtual std::vector<Segment> segments() = 0;
 };

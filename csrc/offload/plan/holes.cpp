@@ -36,16 +36,22 @@ Sizes Holes::certain_sizes(Sizes sizes) const {
   return sizes;
 }
 
-Sizes Holes::likely_sizes(Sizes wanted) const {
+Sizes Holes::likely_sizes(Sizes wanted, Device& device) const {
   const size_t nbytes = total_of(wanted) + (jump_.is_known ? jump_.likely_bytes : 0);
   Sizes sizes = certain_sizes(std::move(wanted));
-  const size_t rest = less_by(nbytes, total_of(sizes));
+  size_t rest = less_by(nbytes, total_of(sizes));
   if (gradients_.empty() && rest > 0 && rest <= site_bytes_.get()) {
     sizes.push_back(rest);  // It may well be one op's result.
     return sizes;
   }
-  const size_t piece_bytes = std::max({largest_of(sizes), jump_.site_bytes, size_t(1)});
-  sizes.insert(sizes.end(), std::min(rest / piece_bytes, kMaxTrialPieces), piece_bytes);
+  const size_t own_bytes = std::max({largest_of(sizes), jump_.site_bytes, size_t(1)});
+  const size_t widest_bytes = gradients_.empty() ? 0 : device.widest_gradient_bytes();
+  for (const size_t piece_bytes : {std::max(widest_bytes, own_bytes), own_bytes}) {
+    const size_t count =
+        std::min(size_t(double(rest) / double(piece_bytes) + 1 - kSameSizeShare), kMaxTrialPieces);
+    sizes.insert(sizes.end(), count, piece_bytes);
+    rest = less_by(rest, count * piece_bytes);
+  }
   return sizes;
 }
 

@@ -30,8 +30,8 @@ class Holes {
   }
   // `wanted`, and what is sure to be allocated after them before the next decision point.
   Sizes certain_sizes(Sizes wanted) const;
-  // The same, and as many more like them as the jump may hold.
-  Sizes likely_sizes(Sizes wanted) const;
+  // The same, and as many more as the jump may hold: like them, or like the widest gradient nearby.
+  Sizes likely_sizes(Sizes wanted, Device& device) const;
 
  private:
   Sizes gradients_, next_gradients_;

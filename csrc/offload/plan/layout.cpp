@@ -32,11 +32,10 @@ size_t new_bytes_for(Candidate candidate, std::multiset<size_t> holes) {
 }  // namespace
 
 std::optional<Stretch> stretch_to_clear(
-    const std::vector<Segment>& segments, size_t capacity_bytes, size_t wanted_bytes) {
+    const std::vector<Segment>& segments, size_t unreserved_bytes, size_t wanted_bytes) {
   using Use = Block::Use;
   std::vector<Candidate> candidates;
   std::multiset<size_t> holes;
-  size_t unreserved_bytes = capacity_bytes;
   for (const Segment& segment : segments) {
     if (segment.size() == 1 && segment[0].use == Use::kFree) {
       continue;  // It can be released.
@@ -49,16 +48,13 @@ std::optional<Stretch> stretch_to_clear(
         run.stretch.nbytes += block->nbytes;
       }
       holes.insert(run.holes.begin(), run.holes.end());
-      unreserved_bytes = less_by(unreserved_bytes, run.stretch.nbytes);
       const bool is_whole = is_at_start && block == segment.end();
       const bool opens_a_hole =
           largest_of(run.holes) < wanted_bytes && wanted_bytes <= run.stretch.nbytes;
       if (!run.records.empty() && (is_whole || opens_a_hole)) {
         candidates.push_back(std::move(run));
       }
-      if (block != segment.end()) {
-        unreserved_bytes = less_by(unreserved_bytes, (block++)->nbytes);
-      }
+      block += block != segment.end();
     }
   }
   std::optional<Stretch> best;

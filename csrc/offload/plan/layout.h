@@ -15,6 +15,6 @@ namespace tse::plan {
 // The stretch that frees the most if its records move out, among those that would then be a whole
 // segment or hold `wanted_bytes`. Its records must have places in the rest of the card.
 std::optional<Stretch> stretch_to_clear(
-    const std::vector<Segment>& segments, size_t capacity_bytes, size_t wanted_bytes);
+    const std::vector<Segment>& segments, size_t unreserved_bytes, size_t wanted_bytes);
 
 }  // namespace tse::plan

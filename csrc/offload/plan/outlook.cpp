@@ -46,7 +46,7 @@ void Outlook::note_failure(size_t reached_bytes, bool could_drop_more) {
   }
   const Failure* before = failure();
   const size_t top = before ? std::min(reached_bytes, before->ceiling_bytes) : reached_bytes;
-  const size_t rise = top - std::min(top, now_.base_bytes);
+  const size_t rise = less_by(top, now_.base_bytes);
   const Failure latest{
       saves,
       now_.totals[saves - 1].saved_bytes,

@@ -77,7 +77,7 @@ class Outlook {
     size_t largest_save_bytes = 0, plain_bytes = 0, bytes_at_region_end = SIZE_MAX;
 
     size_t loss_bytes() const {
-      return plain_peak_bytes - std::min(plain_peak_bytes, bytes_at_region_end);
+      return less_by(plain_peak_bytes, bytes_at_region_end);
     }
     size_t rise_bytes() const {
       return plain_peak_bytes - base_bytes;

@@ -78,7 +78,7 @@ void Planner::arrive(const Site& site, const Level& level, const Peak& peak) {
   temporary_bytes_.add(less_by(peak.nbytes, departed_.resident_bytes + departed_.leaving_bytes));
   step_.peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
   phase_ = site.phase;
-  clearings_left_ = kMaxClearings;
+  compaction_.reset();
   jump_ = jumps_.arrive(site);
   holes_.arrive(site, jump_);
   if (!jump_.is_known) {

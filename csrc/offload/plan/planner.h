@@ -119,6 +119,13 @@ class Planner {
     }
   };
 
+  // A round of moves within the card. Another begins once evictions have made more room.
+  struct Compaction {
+    size_t used_bytes;
+    int clearings_left;
+    size_t stranded_bytes = 0;  // At the last snapshot. If that stays, its move was no help.
+  };
+
   void learn(const Peak& peak);
 
   size_t room_bytes() const;
@@ -148,9 +155,11 @@ class Planner {
   bool crowds_the_loss(const Level& level) const;
   bool has_large_loss() const;
   bool releases_cache(const Level& level) const;
+  size_t unreserved_bytes(const Level& level) const;
+  bool needs_a_trial(const Level& level, size_t nbytes) const;
   // Whether all these can be allocated at once. It makes a trial only if the card is nearly full.
   bool have_places(const Level& level, Device& device, const Sizes& sizes) const;
-  std::optional<Move> compact(Device& device, const Sizes& sizes);
+  std::optional<Move> compact(const Level& level, Device& device, const Sizes& sizes);
   Move make_hole(const Level& level, Device& device, const Sizes& wanted);
   // Whether a prefetch would leave the node in hand with no place for its tensors.
   bool takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const;
@@ -170,7 +179,7 @@ class Planner {
   // Of the current decision point.
   Phase phase_ = Phase::kForward;
   bool is_stuck_ = false;
-  int clearings_left_ = 0;
+  std::optional<Compaction> compaction_;
   Jumps::Forecast jump_;
   Level departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.

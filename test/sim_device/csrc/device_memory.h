@@ -44,23 +44,18 @@ class DeviceMemory {
     return blocks_.find(address);
   }
 
-  // Calls `visit(segment_place, segment_data, data, bytes, state)` for each block, free ones too,
-  // in no order. The states have CUDA's names.
+  // Calls `visit(pool, range, state)` for each block, free ones too. The states have CUDA's names.
   template <typename Visit>
   void for_each_block(Visit visit) const {
-    const auto show = [&](const Pool& pool, Range range, const char* state) {
-      const uint64_t place = pool.segment_of(range);
-      visit(place, pool.data_of({place, 0}), pool.data_of(range), range.bytes, state);
-    };
     for (const auto& [data, piece] : pieces_) {
-      show(*piece.pool, piece.range, "active_allocated");
+      visit(*piece.pool, piece.range, "active_allocated");
     }
     for (const auto& [seconds, piece] : awaited_) {
-      show(*piece.pool, piece.range, "active_pending_free");
+      visit(*piece.pool, piece.range, "active_pending_free");
     }
     for (const auto& [key, pool] : pools_) {
       for (const auto& [begin, bytes] : pool.free_ranges().by_begin()) {
-        show(pool, {begin, bytes}, "inactive");
+        visit(pool, Range{begin, bytes}, "inactive");
       }
     }
   }

@@ -76,15 +76,18 @@ const char* sim_take_reports() {
 }
 
 // A line for each block, valid until this thread calls again. It has the place and address of its
-// segment, and its own address, size and state.
+// segment, its own address and size, its pool's kind, and its state.
 const char* sim_list_blocks(int device) {
   thread_local std::string lines;
   lines.clear();
   LockedMachine()->device_memory.at(device).for_each_block(
-      [](uint64_t place, char* segment, char* data, size_t bytes, const char* state) {
-        const auto number = [](char* host) { return uintptr_t(sim::device_address(host)); };
-        lines += c10::str(place, " ", number(segment), " ", number(data), " ", bytes, " ", state);
-        lines += "\n";
+      [](const sim::Pool& pool, sim::Range range, const char* state) {
+        const auto address = [&](uint64_t place) {
+          return uintptr_t(sim::device_address(pool.data_of({place, 0})));
+        };
+        const uint64_t segment = pool.segment_of(range);
+        lines += c10::str(segment, " ", address(segment), " ", address(range.begin), " ");
+        lines += c10::str(range.bytes, pool.is_small ? " small " : " large ", state, "\n");
       });
   return lines.c_str();
 }
