@@ -134,7 +134,7 @@ def mem_get_info(device=None):
 
 
 def memory_snapshot():
-    """Each segment's device, address, pool and blocks, in an order that is the same on every run."""
+    """Each segment's device, address, pool and blocks, in the same order on every run."""
     segments = {}
     for index in range(device_count()):
         lines = map(str.split, _library().sim_list_blocks(index).decode().splitlines())

@@ -78,7 +78,7 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
 
 
 def allocator_segments(device: torch.device) -> list[list[tuple[int, int, bool]]]:
-    """The blocks of each segment for large tensors: their address and size, and whether they are free."""
+    """The blocks of each segment for large tensors: address, size, and whether it is free."""
     module = torch.get_device_module(device)
     return [
         [(each["address"], each["size"], each["state"] == "inactive") for each in segment["blocks"]]
