@@ -39,6 +39,7 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
         pytest.param(117, [(True, 0)], id="a record with a segment of its own would fit in a hole"),
         pytest.param(104, [(True, 0.02)], id="a trial splits a segment that is too large for it"),
         pytest.param(164, [(True, 0)], id="a node that reads nothing makes a wider gradient"),
+        pytest.param(277, [(True, 0)], id="the first backward pass knows no jump yet"),
         pytest.param(35, [(True, 0)], id="the experts' product is no guide to other ops' times"),
         pytest.param(112, [(True, 0.04)], id="a larger loss would wait for the copies before it"),
     ],

@@ -97,7 +97,7 @@ std::optional<Move> Planner::compact(const Level& level, Device& device, const S
 
 // The remedies come in the order of their cost.
 Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted) {
-  if (!needs_a_trial(level, total_of(wanted) + jump_.likely_bytes)) {
+  if (!needs_a_trial(level, total_of(wanted) + holes_.likely_bytes())) {
     return {};
   }
   const Sizes likely = holes_.likely_sizes(wanted, device);
@@ -131,7 +131,7 @@ Move Planner::make_hole(const Level& level, Device& device, const Sizes& wanted)
 }
 
 bool Planner::takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const {
-  return needs_a_trial(level, nbytes + jump_.likely_bytes) &&
+  return needs_a_trial(level, nbytes + holes_.likely_bytes()) &&
          !have_places(level, device, holes_.likely_sizes({nbytes}, device));
 }
 

@@ -37,7 +37,7 @@ Sizes Holes::certain_sizes(Sizes sizes) const {
 }
 
 Sizes Holes::likely_sizes(Sizes wanted, Device& device) const {
-  const size_t nbytes = total_of(wanted) + (jump_.is_known ? jump_.likely_bytes : 0);
+  const size_t nbytes = total_of(wanted) + likely_bytes();
   Sizes sizes = certain_sizes(std::move(wanted));
   size_t rest = less_by(nbytes, total_of(sizes));
   if (gradients_.empty() && rest > 0 && rest <= site_bytes_.get()) {

@@ -28,6 +28,10 @@ class Holes {
   size_t gradient_bytes() const {
     return total_of(gradients_);
   }
+  // At a site that has never been seen, a few nodes like this one may run before the next read.
+  size_t likely_bytes() const {
+    return jump_.is_known ? jump_.likely_bytes : kAllocationsOfANode * largest_of(gradients_);
+  }
   // `wanted`, and what is sure to be allocated after them before the next decision point.
   Sizes certain_sizes(Sizes wanted) const;
   // The same, and as many more as the jump may hold: like them, or like the widest gradient nearby.
