@@ -34,17 +34,21 @@ def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return function
 
 
+def called_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """Dynamo calls it when it meets it, and leaves it out of the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def whole_in_graph(function: Callable[[Any], _R]) -> Callable[[Any], _R]:
     """Like torch.compiler.allow_in_graph, which would import Dynamo for those who never compile.
 
     Dynamo puts the call into its graph unread, and AOTAutograd runs it as eager mode does.
     """
 
+    @called_while_tracing
     def allow() -> None:
         torch.compiler.allow_in_graph(function)
-
-    # Dynamo calls a function with this mark when it meets it, and does not trace it.
-    allow._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def call(argument: Any) -> _R:
         if torch.compiler.is_dynamo_compiling():

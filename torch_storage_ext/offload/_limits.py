@@ -10,10 +10,12 @@ from torch_storage_ext.offload._advice import ONE_STEP_BUDGETS, explain_miss
 from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
 from torch_storage_ext.offload._caller import Caller
 from torch_storage_ext.offload._facts import PHASE_NAMES, DeviceStep
+from torch_storage_ext.offload._first_update import release_cache_before_next_update
 from torch_storage_ext.offload._machine import (
     HostCapacity,
     accelerator_capacity,
     allocator_segments,
+    release_cache,
 )
 from torch_storage_ext.offload.stats import OffloadStats
 
@@ -44,7 +46,12 @@ class Limit:
         if self.steps == 0 and Limit._latest is not self:
             self._follow(Limit._latest)
             Limit._latest = self
+        if device.type != "cpu" and not self._is_made_for_each_step():
+            release_cache_before_next_update(device)
         return DeviceLimit(self, device)
+
+    def _is_made_for_each_step(self) -> bool:
+        return self.replaced >= 2
 
     def _follow(self, last: "Limit | None") -> None:
         if last is None or (last.steps, last.stated, last.caller.line) != (
@@ -57,7 +64,7 @@ class Limit:
         self._has_warned_of_replacing = last._has_warned_of_replacing
         # A first step costs more than a later one only if it evicts, and need not.
         has_cost = last.stats.bytes_offloaded + last.stats.bytes_recomputed > 0 and self.stated != 0
-        if self.replaced >= 2 and has_cost and not self._has_warned_of_replacing:
+        if self._is_made_for_each_step() and has_cost and not self._has_warned_of_replacing:
             self._has_warned_of_replacing = True
             self.caller.warn(ONE_STEP_BUDGETS)
 
@@ -98,7 +105,7 @@ class DeviceLimit:
 
     @outside_dynamo
     def release_cache(self) -> None:
-        torch.get_device_module(self._device).empty_cache()
+        release_cache(self._device)
 
     @outside_dynamo
     def segments(self) -> list[list[tuple[int, int, bool]]]:

@@ -77,6 +77,10 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
     )
 
 
+def release_cache(device: torch.device) -> None:
+    torch.get_device_module(device).empty_cache()
+
+
 def allocator_segments(device: torch.device) -> list[list[tuple[int, int, bool]]]:
     """The blocks of each segment for large tensors: address, size, and whether it is free."""
     module = torch.get_device_module(device)

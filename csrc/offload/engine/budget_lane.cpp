@@ -69,9 +69,6 @@ void BudgetLane::on_step_ended(const plan::Peak& peak) {
     return;
   }
   planner_.end_step(peak);
-  if (planner_.releases_cache_after_step()) {
-    release_cache();
-  }
   const size_t limit_bytes = planner_.limit_bytes();
   if (step->certain_peak_bytes > limit_bytes && limit_bytes > 0 &&
       keeper_.attr(interned("is_worth_a_warning"))(step->certain_peak_bytes, limit_bytes)

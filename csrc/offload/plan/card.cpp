@@ -7,15 +7,17 @@
 //
 // - Regions never fill the room that the loss will need, even though they could be dropped in time.
 //   The inputs between them would stay in the loss's segments.
-// - On a card that is short, the cache is released before a step that sets a new high, and before
-//   the optimizer makes its state. That is slow, but rare.
+// - On a card that is short, the cache is released before a step that sets a new high. That is
+// slow,
+//   but rare. offload/_first_update.py does the same before the optimizer makes its state.
 // - A large loss's segments are released before gradients can settle in them: in the first steps,
 //   where the optimizer's state would follow. With no regions to show where the loss begins, they
 //   are released in every step, and before its activations too.
 // - Releasing the cache waits for copies, and the allocator does it by itself when sizes change on
 //   a full card. So such a step with regions starts no copy that would risk more than it gains.
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
-//   the hard bound it does not count at all. See Note [Trial allocations] for what does.
+//   the hard bound it does not count at all. See Note [Trial allocations] for what does, and Note
+//   [Compaction] for the first remedy.
 #include "constants.h"
 #include "layout.h"
 #include "planner.h"
@@ -49,8 +51,9 @@ bool Planner::releases_cache(const Level& level) const {
     // The small copy that measures the link is long over, but nobody has asked.
     const bool is_link_idle =
         level.leaving_bytes <= margin_bytes() && step_.in_seconds <= step_.seconds;
+    const bool precedes_state = step_.is_short && steps_ <= kStepsBeforeStateIsMade;
     return has_large_loss() && is_past_loss && is_link_idle &&
-           (releases_cache_after_step() || (step_.released_cache_in && !step_.has_regions));
+           (precedes_state || (step_.released_cache_in && !step_.has_regions));
   }
   if (step_.released_cache_in || !outlook_.has_seen_a_step()) {
     return false;
@@ -59,10 +62,6 @@ bool Planner::releases_cache(const Level& level) const {
     return overfills_card(level, outlook_.highest_peak_bytes());
   }
   return outlook_.is_a_new_high() && overfills_card(level, outlook_.plain_peak_bytes());
-}
-
-bool Planner::releases_cache_after_step() const {
-  return step_.is_short && departed_.stranded_bytes > 0 && steps_ <= kStepsBeforeStateIsMade;
 }
 
 size_t Planner::unreserved_bytes(const Level& level) const {

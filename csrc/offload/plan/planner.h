@@ -69,7 +69,6 @@ class Planner {
   // `kFetch` if the prefetch is to start, `kDone` if it is to wait, or a move that makes room.
   Move before_fetch(const Level& level, Device& device, const Fetch& fetch);
 
-  bool releases_cache_after_step() const;
   bool expects_to_fit() const;
   // Whether the last call of `next_move` found memory over the hard bound, and had no move.
   bool is_stuck() const {
