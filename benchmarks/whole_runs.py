@@ -1,6 +1,6 @@
 """Random training runs on cards that are too small for plain training.
 
-    python benchmarks/whole_runs.py [--seeds 0 34] [--cards 3 | --ways 0 0.02]
+    python benchmarks/whole_runs.py [--seeds 0 34] [--cards 3 | --ways 0 0.02] [--padded]
 
 Each seed draws a stack, its depth, lengths, accumulation, optimizer and link. Each card has a
 random capacity between checkpointing's need, found to within 4%, and what plain training reserves.
@@ -51,12 +51,12 @@ class Outcome(NamedTuple):
 class Job:
     """The training that one seed draws. It can be run many times, from the same start."""
 
-    def __init__(self, hardware, seed):
+    def __init__(self, hardware, seed, *, padded=False, accumulation=None):
         self.hardware, self.seed, self.choose = hardware, seed, random.Random(seed)
         choose, scale = self.choose, llama.SCALE if hardware.simulated else 1
         self.name, self.optimizer = choose.choice(STACKS), choose.choice(list(OPTIMIZERS))
         self.layers, self.link = choose.randint(3, 6), choose.choice(LINKS)
-        self.accumulation = choose.choice([1, 1, 2])
+        self.accumulation = choose.choice([accumulation] if accumulation else [1, 1, 2])
         torch.manual_seed(seed)
         with self.hardware.h100(self.link):
             self.stack = stacks.STACKS[self.name](hardware.device, self.layers, scale)
@@ -65,6 +65,8 @@ class Job:
         self.lengths = [
             choose.randint(longest // 3, longest) for _ in range(UPDATES * self.accumulation)
         ]
+        if padded:
+            self.lengths = [max(self.lengths)] * len(self.lengths)
 
     def __str__(self):
         link = f", {self.link} GB/s" * self.hardware.simulated
@@ -165,6 +167,8 @@ def main():
     cards = parser.add_mutually_exclusive_group()
     cards.add_argument("--cards", type=positive, default=3, help="for each seed")
     cards.add_argument("--ways", nargs="+", type=float, default=[], help="0 is the smallest card")
+    parser.add_argument("--padded", action="store_true", help="every batch has the longest length")
+    parser.add_argument("--accumulation", type=positive, help="default: 1 or 2")
     options = parser.parse_args()
 
     make_deterministic()
@@ -174,7 +178,7 @@ def main():
     print(f"{hardware}. Times are against checkpointing alone.\n")
     print_heading("Seed", "Job", "Checkpointing", "Way", "Time", "Problem")
     for seed in range(*options.seeds):
-        job = Job(hardware, seed)
+        job = Job(hardware, seed, padded=options.padded, accumulation=options.accumulation)
         given = [(True, way) for way in options.ways]
         for row in trials(job, given or random_cards(job, options.cards)):
             time = "out of memory" if row.slowdown is None else f"{row.slowdown:.3f}x"
