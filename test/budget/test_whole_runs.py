@@ -50,6 +50,13 @@ def test_a_hard_layout_costs_no_time(seed, cards):
 
 
 @needs_replay
+@pytest.mark.parametrize(("seed", "way"), [(401, 0.02), (402, 0.1)])
+def test_activations_do_not_split_the_segment_of_a_large_loss_that_a_release_has_left(seed, way):
+    (row,) = trials(Job(Hardware(simulate=True), seed, padded=True), [(True, way)])
+    assert row.problem == ""
+
+
+@needs_replay
 def test_a_stated_limit_fits_a_context_that_checkpointing_with_offloaded_inputs_cannot():
     scale, hardware = longest_context.SCALE, Hardware(simulate=True)
     peer, _, stated = longest_context.MODES.values()

@@ -21,6 +21,10 @@ def release_cache_before_next_update(device: torch.device) -> None:
     _watch_optimizers()
 
 
+def awaits_update(device: torch.device) -> bool:
+    return device in _waiting
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     # The hook is never removed, since that is an error while torch is calling the hooks.

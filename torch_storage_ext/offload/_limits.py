@@ -10,7 +10,7 @@ from torch_storage_ext.offload._advice import ONE_STEP_BUDGETS, explain_miss
 from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
 from torch_storage_ext.offload._caller import Caller
 from torch_storage_ext.offload._facts import PHASE_NAMES, DeviceStep
-from torch_storage_ext.offload._first_update import release_cache_before_next_update
+from torch_storage_ext.offload._first_update import awaits_update, release_cache_before_next_update
 from torch_storage_ext.offload._machine import (
     HostCapacity,
     accelerator_capacity,
@@ -46,11 +46,9 @@ class Limit:
         if self.steps == 0 and Limit._latest is not self:
             self._follow(Limit._latest)
             Limit._latest = self
-        if device.type != "cpu" and not self._is_made_for_each_step():
-            release_cache_before_next_update(device)
         return DeviceLimit(self, device)
 
-    def _is_made_for_each_step(self) -> bool:
+    def is_made_for_each_step(self) -> bool:
         return self.replaced >= 2
 
     def _follow(self, last: "Limit | None") -> None:
@@ -64,7 +62,7 @@ class Limit:
         self._has_warned_of_replacing = last._has_warned_of_replacing
         # A first step costs more than a later one only if it evicts, and need not.
         has_cost = last.stats.bytes_offloaded + last.stats.bytes_recomputed > 0 and self.stated != 0
-        if self._is_made_for_each_step() and has_cost and not self._has_warned_of_replacing:
+        if self.is_made_for_each_step() and has_cost and not self._has_warned_of_replacing:
             self._has_warned_of_replacing = True
             self.caller.warn(ONE_STEP_BUDGETS)
 
@@ -77,6 +75,9 @@ class DeviceLimit:
         self._device = device
         self._host = HostCapacity()
         self._steps = 0
+        self._awaits_update = device.type != "cpu" and not limit.is_made_for_each_step()
+        if self._awaits_update:
+            release_cache_before_next_update(device)
 
     @outside_dynamo
     def begin_step(self, used_bytes: int) -> tuple[int | None, int]:
@@ -102,6 +103,13 @@ class DeviceLimit:
                 f"only {format_bytes(capacity)} on {device}, so the budget keeps within that."
             )
         return limit.stated, capacity
+
+    @outside_dynamo
+    def follows_first_update(self) -> bool:
+        """True once, when the first update has come since the last call."""
+        awaited = self._awaits_update
+        self._awaits_update = awaited and awaits_update(self._device)
+        return awaited and not self._awaits_update
 
     @outside_dynamo
     def release_cache(self) -> None:

@@ -51,8 +51,10 @@ std::optional<Terms> BudgetLane::on_step_begun() {
   const size_t used_bytes = gauge_.used_bytes();
   const auto [limit, capacity] = keeper_.attr(interned("begin_step"))(used_bytes)
                                      .cast<std::pair<std::optional<size_t>, size_t>>();
+  const bool follows_first_update = keeper_.attr(interned("follows_first_update"))().cast<bool>();
   const size_t saved_bytes = ledger->bytes(State::kIdle) + outbox_.nbytes();
-  planner_.begin_step({limit, capacity, used_bytes - std::min(used_bytes, saved_bytes)});
+  planner_.begin_step(
+      {limit, capacity, used_bytes - std::min(used_bytes, saved_bytes), follows_first_update});
   planner_.note_link(tier ? tier->seconds_per_byte() : 0);
   planner_.depart(level());
   offer_units(/*all=*/true);

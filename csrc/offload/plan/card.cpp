@@ -8,13 +8,15 @@
 // - Regions never fill the room that the loss will need, even though they could be dropped in time.
 //   The inputs between them would stay in the loss's segments.
 // - On a card that is short, the cache is released before a step that sets a new high. That is
-// slow,
-//   but rare. offload/_first_update.py does the same before the optimizer makes its state.
-// - A large loss's segments are released before gradients can settle in them: in the first steps,
-//   where the optimizer's state would follow. With no regions to show where the loss begins, they
-//   are released in every step, and before its activations too.
-// - Releasing the cache waits for copies, and the allocator does it by itself when sizes change on
-//   a full card. So such a step with regions starts no copy that would risk more than it gains.
+//   slow, but rare. offload/_first_update.py does the same before the optimizer makes its state.
+// - A large loss's segments are released before gradients can settle in them: in the first step,
+//   and in the one after the first update. With no regions to show where the loss begins, they are
+//   released in every step, and before its activations too.
+// - A release takes the activations' segments, but not one of the loss's that is still in use. The
+//   next step's activations would split that one, so that step begins with another release.
+// - Releasing the cache waits for copies, and the allocator does it by itself on a full card, when
+//   sizes change or after a release. So such a step with regions starts no copy that would risk
+//   more than it gains.
 // - Stranded memory counts in full for the soft bound. Checkpointing gets by on its holes, so for
 //   the hard bound it does not count at all. See Note [Trial allocations] for what does, and Note
 //   [Compaction] for the first remedy.
@@ -51,12 +53,16 @@ bool Planner::releases_cache(const Level& level) const {
     // The small copy that measures the link is long over, but nobody has asked.
     const bool is_link_idle =
         level.leaving_bytes <= margin_bytes() && step_.in_seconds <= step_.seconds;
-    const bool precedes_state = step_.is_short && steps_ <= kStepsBeforeStateIsMade;
+    const bool places_gradients = !outlook_.has_seen_a_step() || step_.start.follows_first_update;
     return has_large_loss() && is_past_loss && is_link_idle &&
-           (precedes_state || (step_.released_cache_in && !step_.has_regions));
+           ((step_.is_short && places_gradients) ||
+            (step_.released_cache_in && !step_.has_regions));
   }
   if (step_.released_cache_in || !outlook_.has_seen_a_step()) {
     return false;
+  }
+  if (has_large_loss() && step_.follows_a_release) {
+    return true;
   }
   if (has_large_loss() && !outlook_.had_regions()) {
     return overfills_card(level, outlook_.highest_peak_bytes());
@@ -82,6 +88,7 @@ std::optional<Move> Planner::compact(const Level& level, Device& device, const S
   // A trial's first pieces may have split cached segments, which its failure could not release.
   if (!compaction_ || level.used_bytes + margin_bytes() < compaction_->used_bytes) {
     compaction_ = {level.used_bytes, kMaxClearings};
+    step_.has_compacted = true;
     return Move{Move::Kind::kReleaseCache};
   }
   const bool has_changed =
@@ -141,7 +148,7 @@ bool Planner::risks_a_stall(const Level& level, double copy_seconds) const {
   const double seconds = outlook_.forward_seconds();
   const double rise_seconds =
       link_seconds_per_byte_ * double(outlook_.plain_peak_bytes() - step_.start.base_bytes);
-  return keeps_pace_with_checkpointing() && outlook_.changes_size() &&
+  return keeps_pace_with_checkpointing() && (outlook_.changes_size() || step_.follows_a_release) &&
          overfills_card(level, outlook_.highest_peak_bytes()) &&
          (copy_seconds * rise_seconds / 2 > seconds * seconds ||
           (!step_.is_in_region && has_large_loss()));

@@ -31,9 +31,6 @@ constexpr double kAmpleShareOfRoom = 0.25;
 // A loss holds about this many tensors of the logits' size at once.
 constexpr double kTensorsOfALoss = 3;
 
-// The gradients that the optimizer's first update finds are taken to come from this many steps.
-constexpr int64_t kStepsBeforeStateIsMade = 2;
-
 // After a step has run out of memory, steps of its size fill this share of what it had reached.
 constexpr double kShareAfterFailure = 0.75;
 

@@ -42,6 +42,7 @@ struct Start {
   std::optional<size_t> limit_bytes;  // As the user stated it. 0 asks for the least memory.
   size_t capacity_bytes = SIZE_MAX;   // The most that the process could have on the device.
   size_t base_bytes = 0;              // In use, less what earlier graphs have saved.
+  bool follows_first_update = false;  // Of the optimizer, before which the cache is released.
 };
 
 // The memory at one moment.

@@ -104,7 +104,9 @@ class Planner {
     bool has_to_wait = false;  // It has been over the hard one with nothing to drop.
     bool could_drop_more = true;
     std::optional<Phase> released_cache_in{};
-    bool no_region_fits = false;  // In what a first step may keep.
+    bool has_compacted = false;
+    bool follows_a_release = false;  // One that the last step's loss or gradients were there for.
+    bool no_region_fits = false;     // In what a first step may keep.
     size_t copied_bytes = 0, peak_bytes = 0;
     size_t largest_record_bytes = 0;
     // The host runs ahead of an accelerator, so these estimate the device's time: when the ops so
@@ -173,7 +175,6 @@ class Planner {
   size_t limit_bytes_ = 0;
   double link_seconds_per_byte_ = 0;
   UnitId newest_unit_ = 0;
-  int64_t steps_ = 0;
 
   // Of the current decision point.
   Phase phase_ = Phase::kForward;
