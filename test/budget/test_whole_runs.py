@@ -40,6 +40,7 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
         pytest.param(104, [(True, 0.02)], id="a trial splits a segment that is too large for it"),
         pytest.param(164, [(True, 0)], id="a node that reads nothing makes a wider gradient"),
         pytest.param(277, [(True, 0)], id="the first backward pass knows no jump yet"),
+        pytest.param(432, [(True, 0)], id="the loss is not large until the next batch"),
         pytest.param(35, [(True, 0)], id="the experts' product is no guide to other ops' times"),
         pytest.param(112, [(True, 0.04)], id="a larger loss would wait for the copies before it"),
     ],
@@ -50,8 +51,8 @@ def test_a_hard_layout_costs_no_time(seed, cards):
 
 
 @needs_replay
-@pytest.mark.parametrize(("seed", "way"), [(401, 0.02), (402, 0.1)])
-def test_activations_do_not_split_the_segment_of_a_large_loss_that_a_release_has_left(seed, way):
+@pytest.mark.parametrize(("seed", "way"), [(402, 0.1), (11, 0.1)], ids=["activations", "gradients"])
+def test_nothing_lasting_splits_a_segment_of_a_large_loss_that_every_step_needs(seed, way):
     (row,) = trials(Job(Hardware(simulate=True), seed, padded=True), [(True, way)])
     assert row.problem == ""
 

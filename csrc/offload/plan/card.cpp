@@ -10,8 +10,9 @@
 // - On a card that is short, the cache is released before a step that sets a new high. That is
 //   slow, but rare. offload/_first_update.py does the same before the optimizer makes its state.
 // - A large loss's segments are released before gradients can settle in them: in the first step,
-//   and in the one after the first update. With no regions to show where the loss begins, they are
-//   released in every step, and before its activations too.
+//   in the one after the first update, and as an accumulation begins if its next step could not
+//   spare one. With no regions to show where the loss begins, they are released in every step, and
+//   before its activations too.
 // - A release takes the activations' segments, but not one of the loss's that is still in use. The
 //   next step's activations would split that one, so that step begins with another release.
 // - Releasing the cache waits for copies, and the allocator does it by itself on a full card, when
@@ -36,10 +37,27 @@ bool Planner::crowds_the_loss(const Level& level) const {
          overfills_card(level, level.used_bytes + outlook_.loss_bytes());
 }
 
-bool Planner::has_large_loss() const {
+bool Planner::loss_takes_more_than(double share_of_room) const {
   const size_t nbytes = less_by(step_.start.capacity_bytes, step_.start.base_bytes);
   return kTensorsOfALoss * double(outlook_.largest_recent_save_bytes()) >
-         kShareOfRoomOfALargeLoss * double(nbytes);
+         share_of_room * double(nbytes);
+}
+
+bool Planner::has_large_loss() const {
+  return loss_takes_more_than(kShareOfRoomOfALargeLoss);
+}
+
+bool Planner::has_notable_loss() const {
+  return loss_takes_more_than(kShareOfRoomOfANotableLoss);
+}
+
+bool Planner::places_lasting_gradients(const Level& level) const {
+  if (!outlook_.has_seen_a_step() || step_.start.follows_first_update) {
+    return true;
+  }
+  const auto loss_bytes = size_t((kTensorsOfALoss + 1) * outlook_.largest_recent_save_bytes());
+  return step_.accumulated_bytes > margin_bytes() &&
+         overfills_card(level, step_.start.base_bytes + step_.accumulated_bytes + loss_bytes);
 }
 
 bool Planner::releases_cache(const Level& level) const {
@@ -53,15 +71,15 @@ bool Planner::releases_cache(const Level& level) const {
     // The small copy that measures the link is long over, but nobody has asked.
     const bool is_link_idle =
         level.leaving_bytes <= margin_bytes() && step_.in_seconds <= step_.seconds;
-    const bool places_gradients = !outlook_.has_seen_a_step() || step_.start.follows_first_update;
-    return has_large_loss() && is_past_loss && is_link_idle &&
-           ((step_.is_short && places_gradients) ||
-            (step_.released_cache_in && !step_.has_regions));
+    const bool guards_segments =
+        step_.is_short && has_notable_loss() && places_lasting_gradients(level);
+    const bool is_routine = has_large_loss() && step_.released_cache_in && !step_.has_regions;
+    return is_past_loss && is_link_idle && (guards_segments || is_routine);
   }
   if (step_.released_cache_in || !outlook_.has_seen_a_step()) {
     return false;
   }
-  if (has_large_loss() && step_.follows_a_release) {
+  if (step_.follows_a_release && has_notable_loss()) {
     return true;
   }
   if (has_large_loss() && !outlook_.had_regions()) {

@@ -63,6 +63,8 @@ constexpr int kMaxClearings = 8;
 
 // A loss that takes more than this share of a card's room cannot afford to lose a segment or two.
 constexpr double kShareOfRoomOfALargeLoss = 0.5;
+// From this share, a longer batch may soon make it so. That is worth the releases that are rare.
+constexpr double kShareOfRoomOfANotableLoss = 0.3;
 
 // Forecasts ---------------------------------------------------------------------------------------
 

@@ -18,7 +18,9 @@ size_t plain_bytes(size_t nbytes, const Level& level) {
 
 void Planner::begin_step(const Start& start) {
   const bool has_released = step_.has_compacted || step_.released_cache_in == Phase::kBackward;
+  const size_t last_base_bytes = step_.start.base_bytes;
   step_ = {start};
+  step_.accumulated_bytes = less_by(last_base_bytes, start.base_bytes);
   step_.follows_a_release = has_released || start.follows_first_update;
   const auto usual_bytes = size_t(kDefaultShareOfCapacity * double(start.capacity_bytes));
   const size_t most_bytes = traits_.is_accelerator ? start.capacity_bytes : usual_bytes;

@@ -109,6 +109,7 @@ class Planner {
     bool no_region_fits = false;     // In what a first step may keep.
     size_t copied_bytes = 0, peak_bytes = 0;
     size_t largest_record_bytes = 0;
+    size_t accumulated_bytes = 0;  // What the last step began with and this one did not: gradients.
     // The host runs ahead of an accelerator, so these estimate the device's time: when the ops so
     // far will have run, and the copies out and in.
     double seconds = 0, out_seconds = 0, in_seconds = 0;
@@ -154,7 +155,10 @@ class Planner {
   // In card.cpp.
   bool overfills_card(const Level& level, size_t nbytes) const;
   bool crowds_the_loss(const Level& level) const;
+  bool loss_takes_more_than(double share_of_room) const;
   bool has_large_loss() const;
+  bool has_notable_loss() const;
+  bool places_lasting_gradients(const Level& level) const;
   bool releases_cache(const Level& level) const;
   size_t unreserved_bytes(const Level& level) const;
   bool needs_a_trial(const Level& level, size_t nbytes) const;
