@@ -76,8 +76,6 @@ class DeviceLimit:
         self._host = HostCapacity()
         self._steps = 0
         self._awaits_update = device.type != "cpu" and not limit.is_made_for_each_step()
-        if self._awaits_update:
-            release_cache_before_next_update(device)
 
     @outside_dynamo
     def begin_step(self, used_bytes: int) -> tuple[int | None, int]:
@@ -106,8 +104,10 @@ class DeviceLimit:
 
     @outside_dynamo
     def follows_first_update(self) -> bool:
-        """True once, when the first update has come since the last call."""
+        """Asked after each `begin_step`. It is true for the step after the first update."""
         awaited = self._awaits_update
+        if awaited and self._steps == 1:  # Only now is the device known to have a usable allocator.
+            release_cache_before_next_update(self._device)
         self._awaits_update = awaited and awaits_update(self._device)
         return awaited and not self._awaits_update
 
