@@ -35,6 +35,7 @@ def test_a_run_finishes_with_the_same_weights_and_no_later_than_checkpointing(se
         pytest.param(6, [(True, 0)], id="a slow copy would delay a release of the cache"),
         pytest.param(50, [(True, 0.02), (False, 0.4)], id="others would settle where the loss was"),
         pytest.param(5, [(False, 0.657)], id="unused prefetches still hold their blocks"),
+        pytest.param(18, [(True, 0)], id="no hole suits the next tensor of a fused layer"),
         pytest.param(116, [(True, 0)], id="a small record strands the segment of a large tensor"),
         pytest.param(117, [(True, 0)], id="a record with a segment of its own would fit in a hole"),
         pytest.param(104, [(True, 0.02)], id="a trial splits a segment that is too large for it"),
