@@ -49,6 +49,17 @@ class Hardware:
         return sim_device.take_reports() if self.simulated else []
 
 
+@contextlib.contextmanager
+def memory_fraction(device, nbytes):
+    """A block in which this process may reserve only so much of the device."""
+    module = torch.get_device_module(device)
+    module.set_per_process_memory_fraction(nbytes / module.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        module.set_per_process_memory_fraction(1.0)
+
+
 def make_deterministic():
     """Otherwise a GPU's attention gives other bits at each run, even in plain training."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -24,6 +24,7 @@ from hardware import (
     Hardware,
     argument_parser,
     make_deterministic,
+    memory_fraction,
     print_heading,
     print_row,
     sim_device,
@@ -108,16 +109,12 @@ class Job:
             [each.detach().cpu().view(torch.uint8) for each in trained],
         )
 
-    @contextlib.contextmanager
     def _card(self, nbytes):
-        module = torch.get_device_module(self.hardware.device)
-        with contextlib.ExitStack() as restore:
-            if nbytes and self.hardware.simulated:
-                restore.enter_context(sim_device.capacity(nbytes))
-            elif nbytes:
-                module.set_per_process_memory_fraction(nbytes / module.mem_get_info()[1])
-                restore.callback(module.set_per_process_memory_fraction, 1.0)
-            yield
+        if not nbytes:
+            return contextlib.nullcontext()
+        if self.hardware.simulated:
+            return sim_device.capacity(nbytes)
+        return memory_fraction(self.hardware.device, nbytes)
 
 
 class Row(NamedTuple):

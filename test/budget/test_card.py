@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 
+import hardware
 import sim_device
 from budget_support import REPLAYS_OPS
 from sim_device import llama, stacks
@@ -54,10 +55,8 @@ def card_between(stack, way):
     return int(low + way * (high - low))
 
 
-@contextlib.contextmanager
 def memory_fraction(nbytes):
-    torch.sim.set_per_process_memory_fraction(nbytes / torch.sim.mem_get_info()[1])
-    yield
+    return hardware.memory_fraction("sim", nbytes)
 
 
 def other_processes(nbytes):

@@ -1,12 +1,11 @@
 """Saved tensors that strand a segment move to another place on the card."""
 
-import contextlib
-
 import pytest
 import torch
 
 import sim_device
 import torch_storage_ext as tse
+from hardware import memory_fraction
 from offload_support import Plain, assert_identical, leaf
 
 pytestmark = [
@@ -16,17 +15,9 @@ pytestmark = [
 UNIT = 20 << 20  # From this size, a tensor that finds no hole gets a segment of its own.
 
 
-@contextlib.contextmanager
 def room_for(nbytes, device):
     sim_device.free_leftovers()
-    module = torch.get_device_module(device)
-    module.set_per_process_memory_fraction(
-        (module.memory_reserved() + nbytes) / module.mem_get_info()[1]
-    )
-    try:
-        yield
-    finally:
-        module.set_per_process_memory_fraction(1.0)
+    return memory_fraction(device, torch.get_device_module(device).memory_reserved() + nbytes)
 
 
 def step(context, x, after_save=lambda saved: None):
