@@ -22,10 +22,10 @@ from integrations.language_models import (
     make_model,
     step,
 )
+from offload_support import assert_identical
 from torch_storage_ext.integrations._loss import logits as lazy_logits
 from torch_storage_ext.integrations._loss.block import chunking
 from torch_storage_ext.integrations.transformers import chunked_loss
-from torch_storage_ext.offload._room import spare_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|peft|torch)")
 SEQ2SEQ = {"task": transformers.AutoModelForSeq2SeqLM, "decoder_start_token_id": 0}
@@ -216,28 +216,11 @@ class TestCost:
             counts.append(counter.get_total_flops())
         assert counts[1] == counts[0]
 
-    def test_spare_bytes_follow_the_innermost_budget_of_this_thread(self, device):
-        device, seen = torch.empty(0, device=device).device, []
-        assert spare_bytes(device) is None
-        with tse.MemoryBudget():
-            assert spare_bytes(device) > 2**20
-            with tse.MemoryBudget(0):
-                assert spare_bytes(device) == 0
-                thread = threading.Thread(target=lambda: seen.append(spare_bytes(device)))
-                thread.start()
-                thread.join()
-            assert spare_bytes(device) > 2**20
-        with tse.MemoryBudget():
-            assert spare_bytes(device) > 2**20
-        assert seen == [None] == [spare_bytes(device)]
-
-    def test_spare_memory_buys_larger_chunks(self, device, tmp_path):
-        model, sizes = make_model().to(device), []
+    def test_same_bits_under_any_limit(self, device, tmp_path):
+        model, batch = make_model().to(device), make_batch(device)
+        alone = step(model, chunked_loss(model), batch)
         for budget in (lean_budget(tmp_path), tse.MemoryBudget()):
-            with LogitsWatch() as watch:
-                step(model, both(budget, chunked_loss(model)), make_batch(device))
-            sizes.append(watch.most_tokens)
-        assert sizes == [1, 32]
+            assert_identical(step(model, both(budget, chunked_loss(model)), batch), alone)
 
     @pytest.mark.parametrize("trains_head", [False, True])
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

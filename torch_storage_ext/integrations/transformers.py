@@ -46,9 +46,9 @@ def chunked_loss(model: nn.Module) -> Iterator[None]:
     ...     loss = model(tokens, labels=tokens).loss
     >>> loss.backward()
 
-    The loss and the gradients are the model's own, up to rounding. Chunks are as large as the
-    enclosing `MemoryBudget` has room for. The logits are computed in full only if some code reads
-    them. After the block, the model is as it was.
+    The loss and the gradients are the model's own, up to rounding. The size of a chunk follows from
+    the shapes alone. The logits are computed in full only if some code reads them. After the block,
+    the model is as it was.
 
     Args:
         model: A transformers model with a linear output head, or a wrapper of one, such as PEFT's

@@ -14,6 +14,7 @@ The loop works on detached tensors and calls no module. So it starts no collecti
 run different numbers of chunks. It never waits for the device.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,14 +24,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from torch_storage_ext._torch.deferral import backward_keeps_graph
+from torch_storage_ext.integrations._loss import sizing
 from torch_storage_ext.integrations._loss.recipe import Formula, Recipe
-from torch_storage_ext.integrations._loss.sizing import fitting_tokens
 
 Tensors = Sequence[Tensor | None]  # In the order of `Recipe.tensors`.
 Score = Callable[[Tensor, slice], Tensor]  # From some tokens' logits to a row for each of them.
-
-# A cross-entropy's log-probabilities, their gradient, and the logits' gradient.
-_SCORE_BUFFERS = 3
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -148,22 +146,9 @@ class _Loop:
 
 
 def chunk_tokens_for(recipe: Recipe) -> int:
-    """The largest chunk that is worth having, and fits beside what the loop holds throughout."""
-    formula, words = recipe.formula, recipe.shape[-1]
-    fixed_bytes = 0
-    for (hidden, weight, _), dtype in zip(recipe.linears, formula.linear_dtypes, strict=True):
-        if weight.tensor.dtype != dtype:
-            fixed_bytes += weight.tensor.numel() * dtype.itemsize
-        if torch.is_grad_enabled() and hidden.tensor.requires_grad:
-            fixed_bytes += hidden.tensor.nbytes
-        if torch.is_grad_enabled() and weight.tensor.requires_grad:
-            fixed_bytes += weight.tensor.numel() * _wide(weight.tensor.dtype).itemsize
-    logit_bytes = sum(each.itemsize for each in formula.dtypes)
-    logit_bytes += _SCORE_BUFFERS * _wide(formula.dtypes[-1]).itemsize
     width = max(each.hidden.tensor.shape[-1] for each in recipe.linears)
-    return fitting_tokens(
-        recipe.device, width=width, token_bytes=words * logit_bytes, fixed_bytes=fixed_bytes
-    )
+    *tokens, words = recipe.shape
+    return sizing.chunk_tokens(tokens=math.prod(tokens), width=width, words=words)
 
 
 def all_logits(recipe: Recipe) -> Tensor:

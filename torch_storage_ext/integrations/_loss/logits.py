@@ -43,7 +43,7 @@ class Tally:
     """What a block shares with its logits.
 
     Attributes:
-        chunk_tokens: A fixed size of chunk, or None to follow the budget.
+        chunk_tokens: A fixed size of chunk, or None to follow the shapes.
         chunked_count: How many losses have been chunked.
         obstacle: The first thing that stood in the way of chunking since the block last cleared it.
     """

@@ -13,11 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_storage_ext.integrations._loss.logits import Tally
-from torch_storage_ext.integrations._loss.sizing import fitting_tokens
-
-# Without Triton, TRL's backward has this many float32 tiles at once.
-_TILE_BUFFERS = 10
-_WORDS_MULTIPLE = 8  # Tensor cores need aligned rows.
+from torch_storage_ext.integrations._loss.sizing import aligned, chunk_tokens
 
 _lock = threading.Lock()
 _tallies: dict[int, list[Tally]] = {}  # Of the open blocks, by thread.
@@ -25,7 +21,7 @@ _tallies: dict[int, list[Tally]] = {}  # Of the open blocks, by thread.
 
 @contextlib.contextmanager
 def sized_tiles(tally: Tally) -> Iterator[None]:
-    """A block in which this thread's tiles fit the budget. It does nothing without TRL."""
+    """A block in which this thread's tiles are small. It does nothing without TRL."""
     kernels = sys.modules.get("trl.kernels.chunked_logprob")
     function: Any = getattr(kernels, "ChunkedLogProbFunction", None)
     if function is None:
@@ -53,20 +49,11 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(function.forward).bind(None, *args, **kwargs)
     hidden, weight = call.arguments["hidden"], call.arguments["weight"]
     words, width = weight.shape
-    # TRL adds gradients up in float32, and then casts them.
-    differentiated = [each for each in (hidden, weight) if each.requires_grad]
-    tokens = tallies[-1].chunk_tokens or fitting_tokens(
-        hidden.device,
-        width=width,
-        token_bytes=words * 4 * _TILE_BUFFERS,
-        fixed_bytes=sum(each.numel() * 4 + each.nbytes for each in differentiated),
-    )
+    tokens = tallies[-1].chunk_tokens or chunk_tokens(tokens=len(hidden), width=width, words=words)
     # A tile gets as many elements as that many tokens' logits. Its part of the weight is cast, and
     # that is to be no larger either.
     rows = min(len(hidden), sys.modules[function.__module__].TOKEN_CHUNK_SIZE)
-    tile_words = tokens * words // max(rows, width) // _WORDS_MULTIPLE * _WORDS_MULTIPLE
-    call.arguments["chunk_size"] = min(
-        max(tile_words, _WORDS_MULTIPLE), call.arguments["chunk_size"]
-    )
+    tile_words = aligned(tokens * words // max(rows, width))
+    call.arguments["chunk_size"] = min(tile_words, call.arguments["chunk_size"])
     tallies[-1].chunked_count += 1
     return apply(*call.args[1:], **call.kwargs)
