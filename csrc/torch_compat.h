@@ -1,5 +1,5 @@
 // What the storage ops and the wrappers need of torch that differs between its versions, or that is
-// a private or protected member of a tensor or a storage. offload/base/torch_internals.h does the
+// a private or protected member of a tensor or a storage. offload/torch/internals.h does the
 // same for offloading, and all checks of torch's version are in these two files. Other files still
 // use torch's internal headers directly, for example for its Python bindings.
 #pragma once

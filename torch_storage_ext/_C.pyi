@@ -74,7 +74,7 @@ def finalizer(callback: Callable[[], object]) -> object:
     """An object that calls `callback` when it is dropped. See csrc/python/finalizer.h."""
 
 def lease_block_pool() -> object:
-    """An object for whose lifetime the block pool serves. See csrc/offload/memory/arena.h."""
+    """An object for whose lifetime the block pool serves. See csrc/offload/cpu/arena.h."""
 
 def block_pool_stats() -> tuple[bool, int, int]:
     """Whether the pool is serving, and its live and cached bytes."""

@@ -1,7 +1,7 @@
 // The arena, which Python calls the block pool. torch_storage_ext/_C.pyi describes each function.
 #include "bindings.h"
 #include "convert.h"
-#include "offload/memory/arena.h"
+#include "offload/cpu/arena.h"
 
 namespace tse::python {
 namespace {

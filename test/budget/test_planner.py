@@ -98,7 +98,18 @@ def test_a_spike_is_planned_for_and_then_forgotten(train):
 
 
 def test_includes_run_one_way_and_the_planner_has_none_of_torch():
-    order = ["plan", "base", "core", "memory", "tiers", "rebuild", "report", "engine"]
+    order = [
+        "plan",
+        "base",
+        "torch",
+        "core",
+        "cpu",
+        "observe",
+        "tiers",
+        "rebuild",
+        "report",
+        "engine",
+    ]
     assert sorted(order) == sorted(folder.name for folder in ENGINE.iterdir())
     for path in ENGINE.glob("*/*"):
         included = set(re.findall(r'#include "offload/(\w+)/', path.read_text()))

@@ -58,7 +58,7 @@ def accelerator_capacity(device: torch.device) -> int | None:
 
 
 def allocator_counts(device: torch.device) -> tuple[int, ...]:
-    """`AllocatorCounts` of csrc/offload/base/torch_internals.h, where C++ cannot read them."""
+    """`AllocatorCounts` of csrc/offload/torch/internals.h, where C++ cannot read them."""
     module = torch.get_device_module(device)
     if not hasattr(module, "memory_stats_as_nested_dict"):
         current = module.current_allocated_memory() if device.type == "mps" else 0

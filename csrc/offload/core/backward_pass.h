@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "offload/base/torch_internals.h"
+#include "offload/torch/internals.h"
 
 namespace tse::offload {
 

@@ -3,7 +3,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "offload/base/python_calls.h"
-#include "offload/base/raw_tensors.h"
+#include "offload/torch/raw_tensors.h"
 #include "storage.h"
 #include "wrapper.h"
 

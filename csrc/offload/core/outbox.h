@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "listener.h"
-#include "offload/core/tier.h"
+#include "tier.h"
 
 namespace tse::offload {
 

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "ledger.h"
-#include "offload/base/write_watch.h"
+#include "offload/torch/write_watch.h"
 #include "wrapper.h"
 
 namespace tse::offload {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "offload/base/process.h"
-#include "offload/base/torch_internals.h"
+#include "offload/torch/internals.h"
 #include "tier.h"
 
 namespace tse::offload {

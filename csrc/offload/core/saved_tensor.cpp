@@ -1,6 +1,6 @@
 #include "saved_tensor.h"
 
-#include "offload/base/raw_tensors.h"
+#include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
 SavedTensor::SavedTensor(const at::Tensor& tensor, bool result, Listings listings)

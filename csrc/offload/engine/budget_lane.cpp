@@ -3,7 +3,7 @@
 #include "compaction.h"
 #include "offload/base/python_calls.h"
 #include "offload/base/streams.h"
-#include "offload/memory/arena.h"
+#include "offload/cpu/arena.h"
 #include "offload/rebuild/recorder.h"
 
 namespace tse::offload {

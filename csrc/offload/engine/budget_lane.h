@@ -2,8 +2,8 @@
 #pragma once
 
 #include "lane.h"
+#include "offload/observe/costs.h"
 #include "offload/plan/planner.h"
-#include "offload/rebuild/costs.h"
 #include "offload/rebuild/program.h"
 #include "offload/rebuild/region.h"
 

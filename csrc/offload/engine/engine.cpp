@@ -5,8 +5,8 @@
 #include "budget_lane.h"
 #include "offload/base/python_calls.h"
 #include "offload/base/streams.h"
-#include "offload/core/originals.h"
-#include "offload/memory/arena.h"
+#include "offload/cpu/arena.h"
+#include "offload/torch/originals.h"
 #include "open_blocks.h"
 
 namespace tse::offload {

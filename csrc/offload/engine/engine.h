@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lanes.h"
-#include "offload/rebuild/observer.h"
+#include "offload/observe/observer.h"
 #include "packed.h"
 
 namespace tse::offload {

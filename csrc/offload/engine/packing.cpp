@@ -1,7 +1,7 @@
 // The engine's two hooks: what becomes of each kind of saved tensor, and how it comes back.
 #include "engine.h"
 #include "offload/base/python_calls.h"
-#include "offload/core/originals.h"
+#include "offload/torch/originals.h"
 #include "open_blocks.h"
 
 namespace tse::offload {

@@ -21,7 +21,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "observer.h"
+#include "offload/observe/observer.h"
 
 namespace tse::offload {
 

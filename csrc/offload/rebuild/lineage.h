@@ -2,8 +2,8 @@
 #pragma once
 
 #include "offload/core/ledger.h"
+#include "offload/observe/value.h"
 #include "offload/plan/facts.h"
-#include "value.h"
 
 namespace tse::offload {
 

@@ -3,10 +3,10 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
-#include "observer.h"
-#include "offload/base/raw_tensors.h"
 #include "offload/base/streams.h"
+#include "offload/observe/observer.h"
 #include "offload/plan/constants.h"
+#include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
 namespace {

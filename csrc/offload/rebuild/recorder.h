@@ -1,7 +1,7 @@
 // Turns observed ops into values and recipes.
 #pragma once
 
-#include "observer.h"
+#include "offload/observe/observer.h"
 
 namespace tse::offload {
 

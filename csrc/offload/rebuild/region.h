@@ -11,7 +11,7 @@
 
 #include "audit.h"
 #include "offload/core/saved_tensor.h"
-#include "settings.h"
+#include "offload/observe/settings.h"
 #include "unit.h"
 
 namespace tse::offload {

@@ -5,7 +5,7 @@
 
 #include "facts.h"
 #include "offload/core/ledger.h"
-#include "offload/memory/gauge.h"
+#include "offload/observe/gauge.h"
 
 namespace tse::offload {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "offload/base/python_calls.h"
-#include "offload/base/raw_tensors.h"
-#include "offload/base/torch_internals.h"
+#include "offload/torch/internals.h"
+#include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
 

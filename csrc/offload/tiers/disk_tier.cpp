@@ -1,7 +1,7 @@
 #include "disk_tier.h"
 
 #include "offload/base/python_calls.h"
-#include "offload/base/raw_tensors.h"
+#include "offload/torch/raw_tensors.h"
 #include "storage.h"
 
 namespace tse::offload {

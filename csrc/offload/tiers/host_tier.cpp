@@ -2,7 +2,7 @@
 
 #include "copy_stream.h"
 #include "offload/base/python_calls.h"
-#include "offload/base/raw_tensors.h"
+#include "offload/torch/raw_tensors.h"
 #include "storage.h"
 
 namespace tse::offload {

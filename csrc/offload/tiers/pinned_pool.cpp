@@ -7,7 +7,7 @@
 
 #include "offload/base/process.h"
 #include "offload/base/python_calls.h"
-#include "offload/base/torch_internals.h"
+#include "offload/torch/internals.h"
 
 namespace tse::offload {
 

@@ -21,8 +21,8 @@
 #pragma once
 
 #include "draw.h"
-#include "offload/base/write_watch.h"
 #include "offload/core/record.h"
+#include "offload/torch/write_watch.h"
 #include "settings.h"
 
 namespace tse::offload {

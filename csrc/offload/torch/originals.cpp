@@ -2,8 +2,8 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "internals.h"
 #include "offload/base/python_calls.h"
-#include "offload/base/torch_internals.h"
 
 namespace tse::offload {
 namespace {

@@ -3,9 +3,9 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "process.h"
+#include "internals.h"
+#include "offload/base/process.h"
 #include "storage.h"
-#include "torch_internals.h"
 
 namespace tse::offload {
 

@@ -6,7 +6,7 @@
 #include <cfenv>
 #include <limits>
 
-#include "offload/base/torch_internals.h"
+#include "offload/torch/internals.h"
 
 namespace tse::offload {
 namespace {

@@ -4,8 +4,8 @@
 #include <c10/util/FunctionRef.h>
 
 #include "offload/base/process.h"
-#include "offload/base/torch_internals.h"
 #include "offload/plan/facts.h"
+#include "offload/torch/internals.h"
 
 namespace tse::offload {
 

@@ -1,6 +1,6 @@
 #include "observer.h"
 
-#include "offload/base/raw_tensors.h"
+#include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
 namespace {

@@ -8,9 +8,9 @@
 
 #include <mutex>
 
-#include "process.h"
-#include "streams.h"
-#include "torch_internals.h"
+#include "internals.h"
+#include "offload/base/process.h"
+#include "offload/base/streams.h"
 
 #if __has_include(<pthread.h>)
 #include <pthread.h>

@@ -2,9 +2,9 @@
 
 #include <cstdio>
 
-#include "arena.h"
-#include "offload/base/raw_tensors.h"
+#include "offload/cpu/arena.h"
 #include "offload/plan/constants.h"
+#include "offload/torch/raw_tensors.h"
 
 #ifdef __linux__
 #include <fcntl.h>
