@@ -290,14 +290,10 @@ class TestMemory:
         assert pinned(MIB + 1)[5:].is_pinned()
         assert not torch.ones(3).is_pinned()
         sim_device.empty_caches()
-        assert sim_device.counters() == sim_device.Counters(
-            bytes_to_host=2 * (MIB + 1),
-            bytes_to_device=0,
-            host_blocks=1,
-            pinned_bytes=before,
-            peak_pinned_bytes=before + 4 * MIB,
-            pinned_allocations=3,
-        )
+        counters = sim_device.counters()
+        assert (counters.bytes_to_host, counters.bytes_to_device) == (2 * (MIB + 1), 0)
+        assert (counters.pinned_bytes, counters.peak_pinned_bytes) == (before, before + 4 * MIB)
+        assert (counters.host_blocks, counters.pinned_allocations) == (1, 3)
 
     def test_storage_resizes_and_is_not_read_when_freed(self):
         x = torch.arange(4.0, device="sim")

@@ -260,6 +260,49 @@ class TestExpandableSegments:
             assert stats("num_alloc_retries") == 1
 
 
+class TestSwitchingTheOption:
+    @pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch may lack these functions")
+    def test_torchs_own_setter_switches_it_and_a_block_puts_it_back(self):
+        with sim_device.expandable_segments(None):
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+            block(30 * M)
+            assert stats("reserved_bytes", "segment") == [40 * M, 0]
+        assert torch._C._accelerator_getAllocatorSettings() == ""
+        block(30 * M)
+        assert stats("reserved_bytes", "segment") == [70 * M, 1]
+
+    def test_unsetting_turns_it_off(self):
+        with sim_device.expandable_segments():
+            sim_device.unset_allocator_options()
+            block(30 * M)
+        assert stats("segment") == 1
+
+    def test_fixed_segment_stays_and_serves_the_best_fit_exactly(self):
+        old = torch.ones(M, device="sim")
+        with sim_device.expandable_segments():
+            grown = block(22 * M)
+            inside = block(15 * M + M // 2)
+            assert inside.data_ptr() == old.data_ptr() + 4 * M
+            assert stats("reserved_bytes", "inactive_split_bytes") == [60 * M, M // 2]
+        segments = [each for each in torch.sim.memory_snapshot() if each["device"] == 1]
+        kinds = {each["address"]: each["is_expandable"] for each in segments}
+        assert kinds == {old.data_ptr(): False, grown.data_ptr(): True}
+        assert old.sum() == M
+
+    def test_expandable_blocks_serve_only_while_it_is_on(self):
+        with sim_device.expandable_segments():
+            address = block(20 * M).data_ptr()
+        fixed = block(20 * M)
+        assert fixed.data_ptr() != address
+        with sim_device.expandable_segments():
+            assert block(20 * M).data_ptr() == address
+
+    def test_it_has_no_effect_on_a_device_that_lacks_them(self):
+        with sim_device.no_expandable_segments(), sim_device.expandable_segments():
+            block(30 * M)
+        assert stats("reserved_bytes", "segment") == [30 * M, 1]
+
+
 def assert_snapshot_shows(live):
     segments = [each["blocks"] for each in torch.sim.memory_snapshot() if each["device"] == 1]
     blocks = list(itertools.chain(*segments))
@@ -270,16 +313,20 @@ def assert_snapshot_shows(live):
         assert before["address"] + before["size"] <= after["address"]
 
 
-@pytest.mark.parametrize("expandable", [False, True])
+@pytest.mark.parametrize("expandable", [False, True, "at times"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_requests_never_overlap_and_the_statistics_add_up(seed, expandable):
     choose, live = random.Random(seed), []
-    with sim_device.capacity(400 * M), sim_device.expandable_segments(expandable):
+    with sim_device.capacity(400 * M):
         for step in range(600):
             if live and choose.random() < 0.4:
                 live.pop(choose.randrange(len(live)))
             else:
-                with contextlib.suppress(torch.OutOfMemoryError):
+                expands = choose.random() < 0.5 if expandable == "at times" else expandable
+                with (
+                    contextlib.suppress(torch.OutOfMemoryError),
+                    sim_device.expandable_segments(expands),
+                ):
                     live.append(block(int(2 ** choose.uniform(0, 17))))
             spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes) for x in live)
             assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))

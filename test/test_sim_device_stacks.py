@@ -71,7 +71,8 @@ def test_compiled_layers_really_run_as_graphs(name, checkpointing, runs):
 
 @pytest.mark.parametrize(("name", "slowdown"), [("plain", 1.25), ("qlora_fused", 1.45)])
 def test_checkpointing_takes_the_time_that_the_manual_gives(name, slowdown):
-    with llama.h100():
+    # These are first steps, so the driver's costs would hide the steady ratio.
+    with llama.h100(), sim_device.costs(sim_device.NO_COSTS):
         stack, times = built(name, layers=None), []
         for enabled in (False, True):
             stack.set_checkpointing(enabled)

@@ -20,6 +20,11 @@ pytestmark = [
 PLAIN = contextlib.nullcontext()
 
 
+@pytest.fixture(autouse=True)
+def free_driver(monkeypatch):
+    monkeypatch.setattr(llama, "h100_costs", lambda scale: sim_device.NO_COSTS)
+
+
 @pytest.fixture
 def stack():
     with llama.h100():

@@ -7,6 +7,7 @@ import longest_context
 import sim_device
 from budget_support import needs_replay
 from hardware import Hardware
+from sim_device import llama
 from whole_runs import Job, random_cards, trials
 
 pytestmark = [
@@ -14,6 +15,11 @@ pytestmark = [
     pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot give the capacity"),
     pytest.mark.filterwarnings("ignore:MemoryBudget could not keep"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def free_driver(monkeypatch):
+    monkeypatch.setattr(llama, "h100_costs", lambda scale: sim_device.NO_COSTS)
 
 
 @pytest.fixture(autouse=True)

@@ -23,10 +23,13 @@ import torch
 from . import _build
 
 __all__ = [
+    "NO_COSTS",
+    "Costs",
     "Counters",
     "Rates",
     "allocator_scale",
     "capacity",
+    "costs",
     "counters",
     "empty_caches",
     "expandable_segments",
@@ -35,7 +38,9 @@ __all__ = [
     "host_access",
     "ignoring",
     "launch",
+    "library_memory",
     "load",
+    "no_expandable_segments",
     "no_statistics",
     "no_streams",
     "now",
@@ -44,9 +49,11 @@ __all__ = [
     "reset_counters",
     "take_reports",
     "touched_devices",
+    "unset_allocator_options",
 ]
 
 _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
+    "sim_allow_expandable_segments": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_observers": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_pinning": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_statistics": (ctypes.c_bool, [ctypes.c_bool]),
@@ -54,19 +61,22 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_drain_autograd_threads": (ctypes.c_char_p, []),
     "sim_host_access": (None, [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]),
     "sim_ignore_orderings": (ctypes.c_int, [ctypes.c_int]),
-    "sim_list_blocks": (ctypes.c_char_p, [ctypes.c_int]),
+    "sim_list_blocks": (ctypes.c_char_p, []),
     "sim_memory_fraction": (ctypes.c_double, [ctypes.c_int]),
     "sim_now_seconds": (ctypes.c_double, []),
+    "sim_read_allocator_options": (ctypes.c_char_p, [ctypes.c_void_p]),
     "sim_read_counters": (None, [ctypes.c_void_p]),
     "sim_read_memory_info": (None, [ctypes.c_int, ctypes.c_void_p]),
     "sim_release_pinned_cache": (None, []),
     "sim_reset_counters": (None, []),
+    "sim_set_allocator_options": (None, [ctypes.c_bool, ctypes.c_char_p]),
     "sim_set_allocator_scale": (ctypes.c_int64, [ctypes.c_int64]),
     "sim_set_capacity": (ctypes.c_int64, [ctypes.c_int64]),
-    "sim_set_expandable_segments": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_set_memory_fraction": (None, [ctypes.c_int, ctypes.c_double]),
     "sim_set_others_bytes": (ctypes.c_int64, [ctypes.c_int64]),
+    "sim_swap_costs": (None, [ctypes.c_void_p]),
     "sim_swap_rates": (None, [ctypes.c_void_p]),
+    "sim_take_library_memory": (ctypes.c_bool, [ctypes.c_int, ctypes.c_int64]),
     "sim_take_reports": (ctypes.c_char_p, []),
     "sim_touched_devices": (ctypes.c_int, []),
 }
@@ -84,6 +94,20 @@ class Counters(NamedTuple):
     pinned_bytes: int  # reserved now: rounded up, and with the freed blocks that are cached
     peak_pinned_bytes: int
     pinned_allocations: int  # requests, whether or not the cache served them
+    bytes_pinned: int  # by the driver, for the requests that the cache did not serve
+    bytes_unpinned: int
+    segments_reserved: int  # fixed ones
+    segments_released: int
+    maps: int  # calls, each for a run of an expandable segment's pages
+    unmaps: int
+    failed_allocations: int  # the driver said no, whether or not releasing the cache then helped
+    peak_reserved_bytes: int  # on the fuller device, even if torch's peak has been reset since
+    snapshots: int
+
+    @property
+    def driver_calls(self):
+        """How often the allocator has reserved or released device memory."""
+        return self.segments_reserved + self.segments_released + self.maps + self.unmaps
 
 
 class Rates(NamedTuple):
@@ -95,6 +119,18 @@ class Rates(NamedTuple):
     kernel_seconds: float = 2e-6  # what each kernel or copy takes on the device, beyond its work
     launch_seconds: float = 1e-6  # what each takes on the host
 
+
+class Costs(NamedTuple):
+    """What the driver takes of the host's time. The device charges none until `costs()` is used."""
+
+    # 11.6 ms for 32 MB, in https://github.com/rapidsai/dask-cuda/issues/106
+    pin_seconds_per_byte: float = 0.36e-9
+    segment_seconds: float = 1e-3  # to reserve or release a fixed segment; assumed
+    page_seconds: float = 0.2e-3  # to map or unmap one page of an expandable one; assumed
+    snapshot_seconds_per_block: float = 2e-6  # for `memory_snapshot()`; assumed
+
+
+NO_COSTS = Costs(0, 0, 0, 0)
 
 _loaded = None
 
@@ -117,7 +153,7 @@ def load():
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    _swap_rates(library, Rates())
+    _swap_numbers(library.sim_swap_rates, Rates())
     indices = range(_device_module.device_count())
     _device_module.default_generators = tuple(map(torch.ops.sim_device.default_generator, indices))
     _compiled_rng.register()
@@ -162,8 +198,8 @@ def touched_devices():
 
 def empty_caches():
     """Releases the freed device and pinned blocks that the allocators keep."""
-    _library().sim_release_pinned_cache()
     torch.accelerator.empty_cache()
+    _library().sim_release_pinned_cache()
 
 
 def free_leftovers():
@@ -226,7 +262,15 @@ def rates(chosen):
     for name, value in chosen._asdict().items():
         if not value > 0:
             raise ValueError(f"{name} must be above 0, not {value!r}")
-    return _setting(functools.partial(_swap_rates, _library()), chosen)
+    return _setting(functools.partial(_swap_numbers, _library().sim_swap_rates), chosen)
+
+
+def costs(chosen):
+    """A context manager that sets the given `Costs`, for every thread and device."""
+    for name, value in chosen._asdict().items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {value!r}")
+    return _setting(functools.partial(_swap_numbers, _library().sim_swap_costs), chosen)
 
 
 def capacity(nbytes):
@@ -239,6 +283,24 @@ def other_processes(nbytes):
     return _setting(_library().sim_set_others_bytes, _checked_bytes("what others hold", nbytes))
 
 
+@contextlib.contextmanager
+def library_memory(nbytes):
+    """A context manager that takes memory of the current device outside torch, as NCCL does.
+
+    Nothing releases torch's cache for it, so it raises `RuntimeError` unless that much is free.
+    Entered early, it is ballast that makes a card smaller.
+    """
+    nbytes = _checked_bytes("a library's memory", nbytes)
+    index = torch.accelerator.current_device_index()
+    if not _library().sim_take_library_memory(index, nbytes):
+        free = torch.sim.mem_get_info()[0]
+        raise RuntimeError(f"a library needs {nbytes} bytes of sim:{index}, but {free} are free")
+    try:
+        yield
+    finally:
+        _library().sim_take_library_memory(index, -nbytes)
+
+
 def allocator_scale(divisor):
     """A context manager that divides the allocator's sizes, for a model that is scaled down."""
     if divisor not in [2**power for power in range(15)]:
@@ -247,8 +309,22 @@ def allocator_scale(divisor):
 
 
 def expandable_segments(enabled=True):
-    """A context manager that does what `expandable_segments:True` does to CUDA's allocator."""
-    return _setting(_library().sim_set_expandable_segments, enabled)
+    """A context manager in which the user has set torch's option, or with `None` has not.
+
+    It ends by putting torch's allocator options back, whoever has changed them meanwhile.
+    """
+    text = "" if enabled is None else f"expandable_segments:{bool(enabled)}"
+    return _setting(_swap_allocator_options, (bool(enabled), text.encode()))
+
+
+def unset_allocator_options():
+    """Makes it as if nobody had set `expandable_segments`. A budget leaves that option on."""
+    _swap_allocator_options((False, b""))
+
+
+def no_expandable_segments():
+    """A context manager in which torch's option has no effect, as on Windows."""
+    return _setting(_library().sim_allow_expandable_segments, False)
 
 
 def ignoring(ordering):
@@ -283,10 +359,17 @@ def _checked_bytes(what, nbytes):
     return int(nbytes)
 
 
-def _swap_rates(library, chosen):
-    values = (ctypes.c_double * len(Rates._fields))(*chosen)
-    library.sim_swap_rates(values)
-    return Rates(*values)
+def _swap_numbers(swap, chosen):
+    values = (ctypes.c_double * len(chosen))(*chosen)
+    swap(values)
+    return chosen._make(values)
+
+
+def _swap_allocator_options(chosen):
+    expandable = ctypes.c_bool()
+    text = _library().sim_read_allocator_options(ctypes.byref(expandable))
+    _library().sim_set_allocator_options(*chosen)
+    return expandable.value, text
 
 
 @contextlib.contextmanager

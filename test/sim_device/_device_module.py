@@ -134,15 +134,20 @@ def mem_get_info(device=None):
 
 
 def memory_snapshot():
-    """Each segment's device, address, pool and blocks, in the same order on every run."""
+    """Each segment's device, address, kind and blocks, in the same order on every run."""
     segments = {}
-    for index in range(device_count()):
-        lines = map(str.split, _library().sim_list_blocks(index).decode().splitlines())
-        rows = sorted((*map(int, numbers), kind, state) for *numbers, kind, state in lines)
-        for _, start, address, size, kind, state in rows:
-            new = {"device": index, "address": start, "segment_type": kind, "blocks": []}
-            block = {"address": address, "size": size, "state": state}
-            segments.setdefault(start, new)["blocks"].append(block)
+    lines = map(str.split, _library().sim_list_blocks().decode().splitlines())
+    rows = sorted((*map(int, numbers), kind, state) for *numbers, kind, state in lines)
+    for index, _, start, address, size, expandable, kind, state in rows:
+        new = {
+            "device": index,
+            "address": start,
+            "segment_type": kind,
+            "is_expandable": bool(expandable),
+            "blocks": [],
+        }
+        block = {"address": address, "size": size, "state": state}
+        segments.setdefault(start, new)["blocks"].append(block)
     return list(segments.values())
 
 

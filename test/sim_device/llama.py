@@ -6,6 +6,8 @@
 
 Widths and lengths are cut by `SCALE`. A matrix product then has SCALE**3 times less arithmetic, and
 a tensor SCALE**2 times fewer bytes, so the rates and the allocator's sizes are cut to match.
+There are then as many segments and pages as at full size, and a byte costs SCALE**2 times as much
+to pin.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ import transformers
 
 import torch_storage_ext as tse
 
-from . import Rates, allocator_scale, rates
+from . import Costs, Rates, allocator_scale, costs, rates
 
 SCALE = 32
 # Scaled activations are below the offloader's default `min_bytes`, so pass it this one.
@@ -34,13 +36,21 @@ def h100_rates(link_gb_per_second=50, scale=SCALE):
     )
 
 
+def h100_costs(scale=SCALE):
+    return Costs(pin_seconds_per_byte=Costs().pin_seconds_per_byte * scale**2)
+
+
 @contextlib.contextmanager
 def h100(link_gb_per_second=50, scale=SCALE):
-    """Makes the simulated device an H100 in miniature: its rates, and its allocator's sizes.
+    """Makes the simulated device an H100 in miniature: its rates, sizes and driver's costs.
 
     Build the model inside the block, so that its weights lie in miniature segments too.
     """
-    with rates(h100_rates(link_gb_per_second, scale)), allocator_scale(scale**2):
+    with (
+        rates(h100_rates(link_gb_per_second, scale)),
+        allocator_scale(scale**2),
+        costs(h100_costs(scale)),
+    ):
         yield
 
 

@@ -40,6 +40,7 @@ def pytest_runtest_setup():
     for index in range(torch.accelerator.device_count()):
         torch.accelerator.synchronize(index)
     sim_device.empty_caches()
+    sim_device.unset_allocator_options()
     for index in range(torch.accelerator.device_count()):
         torch.sim.set_per_process_memory_fraction(1.0, index)
         torch.accelerator.reset_peak_memory_stats(index)

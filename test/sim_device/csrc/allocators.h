@@ -116,7 +116,8 @@ class PinnedAllocator final : public at::HostAllocator {
     LockedMachine machine;
     TORCH_CHECK(machine->can_pin, "the simulated device failed to pin ", bytes, " bytes");
     // torch's own host allocators round up like this, and so waste up to half of what they pin.
-    char* data = machine->pinned_memory.allocate(std::bit_ceil(bytes), machine->timeline);
+    char* data =
+        machine->pinned_memory.allocate(std::bit_ceil(bytes), machine->timeline, machine->driver);
     return {data, data, &free, c10::kCPU};
   }
 
@@ -131,7 +132,8 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   void empty_cache() override {
-    LockedMachine()->pinned_memory.release_cached();
+    LockedMachine machine;
+    machine->pinned_memory.release_cached(machine->timeline, machine->driver);
   }
 
   at::HostStats get_stats() override {

@@ -1,9 +1,9 @@
 // The memory of one device: its pools, its limits, what happens when it runs out, and statistics.
 #pragma once
 
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <tuple>
 #include <unordered_map>
 #include <utility>
 
@@ -17,22 +17,33 @@ struct Card {
   int64_t capacity_bytes = int64_t{80} << 30;
   int64_t others_bytes = 0;  // held by other processes
   int64_t allocator_scale = 1;
-  bool expandable_segments = false;
+  bool has_expandable_segments = true;
+
+  bool expands() const {
+    return has_expandable_segments &&
+           c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+  }
 };
 
 class DeviceMemory {
  public:
   using Stats = c10::CachingDeviceAllocator::DeviceStats;
 
-  double fraction = 1;  // of the capacity, which this process may reserve
+  double fraction = 1;              // of the capacity, which this process may reserve
+  int64_t library_bytes = 0;        // held by this process outside the allocator
+  int64_t peak_reserved_bytes = 0;  // a counter of our own, which resetting torch's leaves alone
 
-  DeviceMemory(c10::DeviceIndex device, const Card& card, Timeline& timeline)
-      : device_(device), card_(card), timeline_(timeline) {
+  DeviceMemory(const Card& card, Timeline& timeline, Driver& driver)
+      : card_(card), timeline_(timeline), driver_(driver) {
     stats_.max_split_size = -1;  // no limit
   }
 
   const Stats& stats() const {
     return stats_;
+  }
+
+  int64_t reserved_bytes() const {
+    return stats_.reserved_bytes[kAll].current;
   }
 
   // What the driver could still give. Cached memory is not free, and the fraction plays no part.
@@ -63,6 +74,7 @@ class DeviceMemory {
   Block& allocate(size_t requested_bytes, StreamIndex stream) {
     reclaim_until(timeline_.now_seconds());
     if (spare_bytes() < 0) {  // A test has made the card smaller than what is reserved.
+      ++driver_.totals.refusals;
       release_cached();
       if (spare_bytes() < 0) {
         fail(requested_bytes);
@@ -70,13 +82,16 @@ class DeviceMemory {
     }
     const SizeRules rules{static_cast<size_t>(card_.allocator_scale)};
     const size_t bytes = round_up(requested_bytes, rules.unit_bytes());
-    Pool& pool = pool_for(stream, rules, bytes);
-    std::optional<Range> range = counting(pool, [&] { return pool.take_cached(bytes); });
+    const PoolKey key{stream, rules.is_small(bytes), rules.scale};
+    Pool& pool = pools_.try_emplace(key, key).first->second;
+    std::optional<Range> range;
+    counting(pool, [&] { range = pool.take_cached(bytes, card_.expands()); });
     if (!range) {
       range = take_new(pool, rules, bytes);
     }
     if (!range) {
       // As on CUDA, the retry only asks the driver again. It does not look in the cache.
+      ++driver_.totals.refusals;
       release_cached();
       ++stats_.num_alloc_retries;
       range = take_new(pool, rules, bytes);
@@ -103,23 +118,15 @@ class DeviceMemory {
     }
   }
 
-  // The host waits for the recorded streams, and for the work that may use what it releases. Those
-  // waits take time but order nothing: nobody may rely on a retry to order their streams.
+  // The host waits for the recorded streams, and for the work that may use what it releases.
   void release_cached() {
     ++stats_.num_sync_all_streams;
-    Moment idle;
-    idle.seconds = awaited_.empty() ? 0 : awaited_.rbegin()->first;
-    reclaim_until(idle.seconds);
+    timeline_.host_idle_until(awaited_.empty() ? 0 : awaited_.rbegin()->first);
+    reclaim_until(timeline_.now_seconds());
     for (auto& entry : pools_) {
       Pool& pool = entry.second;
-      if (counting(pool, [&] { return pool.release_free(); })) {
-        // Unmapping waits for one stream, and cudaFree for the whole device.
-        const Moment last = pool.is_expandable ? timeline_.tail(std::get<0>(entry.first))
-                                               : timeline_.device_tail(device_);
-        idle.seconds = std::max(idle.seconds, last.seconds);
-      }
+      counting(pool, [&] { pool.release_free(); });
     }
-    timeline_.host_wait(idle);
   }
 
   void reset_peaks() {
@@ -144,20 +151,9 @@ class DeviceMemory {
     size_t requested_bytes;
   };
 
-  int64_t reserved_bytes() const {
-    return stats_.reserved_bytes[kAll].current;
-  }
-
   int64_t spare_bytes() const {
-    return std::max<int64_t>(card_.capacity_bytes - card_.others_bytes, 0) - reserved_bytes();
-  }
-
-  // Segments that were made under other settings serve no request under these.
-  Pool& pool_for(StreamIndex stream, SizeRules rules, size_t bytes) {
-    const bool small = rules.is_small(bytes);
-    const bool expandable = card_.expandable_segments;
-    return pools_.try_emplace({stream, small, expandable, rules.scale}, rules, small, expandable)
-        .first->second;
+    const int64_t held_bytes = card_.others_bytes + library_bytes;
+    return std::max<int64_t>(card_.capacity_bytes - held_bytes, 0) - reserved_bytes();
   }
 
   std::optional<Range> take_new(Pool& pool, SizeRules rules, size_t bytes) {
@@ -166,7 +162,11 @@ class DeviceMemory {
     if (fraction < 1 && wanted > fraction * static_cast<double>(card_.capacity_bytes)) {
       return std::nullopt;
     }
-    return counting(pool, [&] { return pool.take_new(bytes, free_bytes(), card_.capacity_bytes); });
+    std::optional<Range> range;
+    counting(pool, [&] {
+      range = pool.take_new(bytes, card_.expands(), free_bytes(), card_.capacity_bytes);
+    });
+    return range;
   }
 
   [[noreturn]] void fail(size_t requested_bytes) {
@@ -183,7 +183,9 @@ class DeviceMemory {
             allocated_bytes,
             " are allocated, ",
             reserved_bytes() - allocated_bytes,
-            " are reserved but not allocated, and other processes hold ",
+            " are reserved but not allocated, libraries hold ",
+            library_bytes,
+            ", and other processes hold ",
             card_.others_bytes,
             ". This process may reserve a fraction of ",
             fraction));
@@ -196,29 +198,25 @@ class DeviceMemory {
   }
 
   void give_back(const Piece& piece) {
-    const Pool::Totals before = piece.pool->totals();
-    piece.pool->give_back(piece.range);
-    count_changes(*piece.pool, before);
+    counting(*piece.pool, [&] { piece.pool->give_back(piece.range); });
     count_active(piece, -1);
   }
 
-  // Returns what `change` does, and counts what it has done to the pool.
+  // Counts what `change` does to the pool, and pays the driver for it.
   template <typename Change>
-  std::invoke_result_t<Change> counting(const Pool& pool, Change change) {
+  void counting(Pool& pool, Change change) {
     const Pool::Totals before = pool.totals();
-    const auto result = change();
-    count_changes(pool, before);
-    return result;
-  }
-
-  void count_changes(const Pool& pool, const Pool::Totals& before) {
+    change();
     const Pool::Totals& now = pool.totals();
     count(stats_.reserved_bytes, pool, now.reserved_bytes - before.reserved_bytes);
     count(stats_.segment, pool, now.segments - before.segments);
     count(stats_.inactive_split, pool, now.stranded_ranges - before.stranded_ranges);
     count(stats_.inactive_split_bytes, pool, now.stranded_bytes - before.stranded_bytes);
-    stats_.num_device_alloc += now.driver_allocations - before.driver_allocations;
-    stats_.num_device_free += now.driver_frees - before.driver_frees;
+    peak_reserved_bytes = std::max(peak_reserved_bytes, reserved_bytes());
+    const DriverCalls calls = pool.take_calls();
+    stats_.num_device_alloc += calls.segments_reserved + calls.maps;
+    stats_.num_device_free += calls.segments_released + calls.unmaps;
+    driver_.call(calls, pool.key.stream);
   }
 
   void count_allocated(const Piece& piece, int64_t sign) {
@@ -234,7 +232,7 @@ class DeviceMemory {
   }
 
   static void count(StatArray& stats, const Pool& pool, int64_t change) {
-    const StatType kind = pool.is_small ? StatType::SMALL_POOL : StatType::LARGE_POOL;
+    const StatType kind = pool.key.is_small ? StatType::SMALL_POOL : StatType::LARGE_POOL;
     for (const size_t index : {kAll, static_cast<size_t>(kind)}) {
       change > 0 ? stats[index].increase(change) : stats[index].decrease(-change);
     }
@@ -257,13 +255,12 @@ class DeviceMemory {
     }
   }
 
-  const c10::DeviceIndex device_;
   const Card& card_;
   Timeline& timeline_;
+  Driver& driver_;
   Stats stats_;
   Blocks blocks_;
-  // By stream, smallness, expandability and scale.
-  std::map<std::tuple<StreamIndex, bool, bool, size_t>, Pool> pools_;
+  std::map<PoolKey, Pool> pools_;
   std::unordered_map<const char*, Piece> pieces_;  // of the blocks that are alive
   std::multimap<double, Piece> awaited_;           // freed, by when their recorded streams are done
 };

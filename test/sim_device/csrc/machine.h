@@ -37,6 +37,7 @@ enum class Ordering { kSideStreamWaits, kDefaultStreamWaits, kRecordStream, kEve
 
 struct Machine {
   Timeline timeline;
+  Driver driver{timeline};
   Card card;
   std::deque<DeviceMemory> device_memory;
   PinnedMemory pinned_memory;
@@ -50,7 +51,7 @@ struct Machine {
 
   Machine() {
     for (c10::DeviceIndex device = 0; device < kDevices; ++device) {
-      device_memory.emplace_back(device, card, timeline);
+      device_memory.emplace_back(card, timeline, driver);
     }
   }
 

@@ -10,20 +10,6 @@
 
 using sim::LockedMachine;
 
-namespace {
-
-// What is cached would serve no request under the new setting, so it is released.
-template <typename T>
-T change_allocator(T sim::Card::* setting, T value) {
-  LockedMachine machine;
-  if (machine->card.*setting != value) {
-    machine->release_cached();
-  }
-  return std::exchange(machine->card.*setting, value);
-}
-
-}  // namespace
-
 extern "C" {
 
 // Mirrors Counters in __init__.py.
@@ -34,17 +20,40 @@ struct SimCounters {
   int64_t pinned_bytes;
   int64_t peak_pinned_bytes;
   int64_t pinned_allocations;
+  int64_t bytes_pinned;
+  int64_t bytes_unpinned;
+  int64_t segments_reserved;
+  int64_t segments_released;
+  int64_t maps;
+  int64_t unmaps;
+  int64_t failed_allocations;
+  int64_t peak_reserved_bytes;
+  int64_t snapshots;
 };
 
 void sim_read_counters(SimCounters* counters) {
   LockedMachine machine;
+  const sim::Driver::Totals& driver = machine->driver.totals;
+  int64_t peak_reserved_bytes = 0;
+  for (const sim::DeviceMemory& memory : machine->device_memory) {
+    peak_reserved_bytes = std::max(peak_reserved_bytes, memory.peak_reserved_bytes);
+  }
   *counters = {
       machine->bytes_to_host,
       machine->bytes_to_device,
       machine->timeline.host_blocks,
       machine->pinned_memory.reserved_bytes.current,
       machine->pinned_memory.reserved_bytes.peak,
-      machine->pinned_memory.allocations.allocated};
+      machine->pinned_memory.allocations.allocated,
+      driver.bytes_pinned,
+      driver.bytes_unpinned,
+      driver.calls.segments_reserved,
+      driver.calls.segments_released,
+      driver.calls.maps,
+      driver.calls.unmaps,
+      driver.refusals,
+      peak_reserved_bytes,
+      driver.snapshots};
 }
 
 void sim_reset_counters() {
@@ -52,6 +61,10 @@ void sim_reset_counters() {
   machine->bytes_to_host = machine->bytes_to_device = machine->timeline.host_blocks = 0;
   machine->pinned_memory.reset_peaks();
   machine->pinned_memory.reset_totals();
+  machine->driver.totals = {};
+  for (sim::DeviceMemory& memory : machine->device_memory) {
+    memory.peak_reserved_bytes = memory.reserved_bytes();
+  }
   sim::Contexts::touched = 0;
 }
 
@@ -59,9 +72,41 @@ int sim_touched_devices() {
   return sim::Contexts::touched;
 }
 
-// Leaves the previous rates in `rates`.
+// These two leave the previous values in their argument.
 void sim_swap_rates(sim::Rates* rates) {
   std::swap(LockedMachine()->timeline.rates, *rates);
+}
+
+void sim_swap_costs(sim::Costs* costs) {
+  std::swap(LockedMachine()->driver.costs, *costs);
+}
+
+// Sets torch's option, and the text that torch gives as its last settings. Parsing a text that
+// does not name the option leaves it as it is.
+void sim_set_allocator_options(bool expandable, const char* text) {
+  auto& config = c10::CachingAllocator::AcceleratorAllocatorConfig::instance();
+  config.parseArgs(expandable ? "expandable_segments:True" : "expandable_segments:False");
+  config.parseArgs(text);
+}
+
+// The text is valid until this thread calls again.
+const char* sim_read_allocator_options(bool* expandable) {
+  using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+  thread_local std::string text;
+  *expandable = Config::use_expandable_segments();
+  text = Config::last_allocator_settings();
+  return text.c_str();
+}
+
+// Takes nothing and returns false if so much is not free. A negative amount gives memory back.
+bool sim_take_library_memory(int device, int64_t bytes) {
+  LockedMachine machine;
+  sim::DeviceMemory& memory = machine->device_memory.at(device);
+  if (bytes > static_cast<int64_t>(memory.free_bytes())) {
+    return false;
+  }
+  memory.library_bytes += bytes;
+  return true;
 }
 
 void sim_release_pinned_cache() {
@@ -75,20 +120,27 @@ const char* sim_take_reports() {
   return lines.c_str();
 }
 
-// A line for each block, valid until this thread calls again. It has the place and address of its
-// segment, its own address and size, its pool's kind, and its state.
-const char* sim_list_blocks(int device) {
+// A line for each block, valid until this thread calls again. It has the device, the place and
+// address of its segment, its own address and size, whether it is expandable, its pool's kind, and
+// its state.
+const char* sim_list_blocks() {
   thread_local std::string lines;
   lines.clear();
-  LockedMachine()->device_memory.at(device).for_each_block(
-      [](const sim::Pool& pool, sim::Range range, const char* state) {
-        const auto address = [&](uint64_t place) {
-          return uintptr_t(sim::device_address(pool.data_of({place, 0})));
-        };
-        const uint64_t segment = pool.segment_of(range);
-        lines += c10::str(segment, " ", address(segment), " ", address(range.begin), " ");
-        lines += c10::str(range.bytes, pool.is_small ? " small " : " large ", state, "\n");
-      });
+  LockedMachine machine;
+  for (int device = 0; device < sim::kDevices; ++device) {
+    machine->device_memory[device].for_each_block(
+        [&](const sim::Pool& pool, sim::Range range, const char* state) {
+          const auto address = [&](uint64_t place) {
+            return uintptr_t(sim::device_address(pool.data_of({place, 0})));
+          };
+          const uint64_t segment = pool.segment_of(range);
+          lines += c10::str(device, " ", segment, " ", address(segment), " ");
+          lines +=
+              c10::str(address(range.begin), " ", range.bytes, " ", pool.is_expandable(segment));
+          lines += c10::str(pool.key.is_small ? " small " : " large ", state, "\n");
+        });
+  }
+  machine->driver.take_snapshot(std::ranges::count(lines, '\n'));
   return lines.c_str();
 }
 
@@ -128,12 +180,17 @@ int64_t sim_set_others_bytes(int64_t bytes) {
   return std::exchange(LockedMachine()->card.others_bytes, bytes);
 }
 
+// What is cached would serve no request at the new scale, so it is released.
 int64_t sim_set_allocator_scale(int64_t scale) {
-  return change_allocator(&sim::Card::allocator_scale, scale);
+  LockedMachine machine;
+  if (machine->card.allocator_scale != scale) {
+    machine->release_cached();
+  }
+  return std::exchange(machine->card.allocator_scale, scale);
 }
 
-bool sim_set_expandable_segments(bool enabled) {
-  return change_allocator(&sim::Card::expandable_segments, enabled);
+bool sim_allow_expandable_segments(bool allowed) {
+  return std::exchange(LockedMachine()->card.has_expandable_segments, allowed);
 }
 
 bool sim_allow_observers(bool allowed) {  // on this thread

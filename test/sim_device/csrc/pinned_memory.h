@@ -4,6 +4,7 @@
 #include <c10/core/Allocator.h>
 
 #include "blocks.h"
+#include "driver.h"
 #include "host_buffer.h"
 
 namespace sim {
@@ -14,13 +15,14 @@ class PinnedMemory {
   c10::CachingAllocator::Stat allocations;
   c10::CachingAllocator::Stat reserved_bytes;
 
-  char* allocate(size_t bytes, const Timeline& timeline) {
+  char* allocate(size_t bytes, const Timeline& timeline, Driver& driver) {
     char* data = take_cached(bytes, timeline.now_seconds());
     if (!data) {
       const HostBuffer buffer = host_buffer(bytes, kPageBytes);
       data = buffer.get();
       buffers_.emplace(data, buffer);
       reserved_bytes.increase(bytes);
+      driver.pin(static_cast<int64_t>(bytes));
     }
     blocks_.add(data, bytes, std::nullopt, timeline);
     allocations.increase(1);
@@ -38,12 +40,19 @@ class PinnedMemory {
     return blocks_.find(address);
   }
 
-  void release_cached() {
-    for (const auto& [bytes, cached] : cached_) {
+  // As in torch, a block whose copies have not ended stays in the cache.
+  void release_cached(const Timeline& timeline, Driver& driver) {
+    const double now_seconds = timeline.now_seconds();
+    std::erase_if(cached_, [&](const auto& entry) {
+      const auto& [bytes, cached] = entry;
+      if (cached.idle_seconds > now_seconds) {
+        return false;
+      }
       reserved_bytes.decrease(bytes);
       buffers_.erase(cached.data);
-    }
-    cached_.clear();
+      driver.unpin(static_cast<int64_t>(bytes));
+      return true;
+    });
   }
 
   void reset_peaks() {

@@ -9,8 +9,11 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
+#include <utility>
 #include <vector>
 
+#include "driver.h"
 #include "host_buffer.h"
 #include "ranges.h"
 
@@ -45,33 +48,50 @@ struct SizeRules {
   }
 };
 
+// The requests that one pool serves.
+struct PoolKey {
+  StreamIndex stream;
+  bool is_small;
+  size_t scale;  // segments that were made at another scale serve no request at this one
+
+  bool operator<(const PoolKey& other) const {
+    return std::tie(stream, is_small, scale) < std::tie(other.stream, other.is_small, other.scale);
+  }
+};
+
 // The segments that serve the small requests of one stream, or its large ones. A fixed segment is
 // reserved and released whole. An expandable one is a long run of addresses, whose pages are
 // reserved and released one by one.
+//
+// Note [Both kinds of segment]
+// torch's option can change in a running process, and a segment keeps its kind. While the option
+// is on, free blocks of both kinds serve requests, and all are split exactly. While it is off, only
+// fixed segments serve. The parameter `expands` is that option.
 class Pool {
  public:
-  // What the statistics say of a pool. As on CUDA, an expandable one counts only reserved bytes.
+  // What the statistics say of a pool. As on CUDA, expandable segments count only reserved bytes.
   struct Totals {
     int64_t reserved_bytes = 0;
     int64_t segments = 0;
     int64_t stranded_ranges = 0;  // free, in a segment that is partly in use
     int64_t stranded_bytes = 0;
-    int64_t driver_allocations = 0;
-    int64_t driver_frees = 0;
   };
 
-  const bool is_small;
-  const bool is_expandable;
+  const PoolKey key;
 
-  Pool(SizeRules rules, bool small, bool expandable)
-      : is_small(small), is_expandable(expandable), rules_(rules) {}
+  explicit Pool(PoolKey served) : key(served), rules_{served.scale} {}
+
+  // The calls that its changes have needed since this was last called.
+  DriverCalls take_calls() {
+    return std::exchange(calls_, {});
+  }
 
   const Totals& totals() const {
     return totals_;
   }
 
   char* data_of(Range range) const {
-    const auto& [begin, segment] = *std::prev(segments_.upper_bound(range.begin));
+    const auto& [begin, segment] = segment_at(range.begin);
     return segment.buffer.get() + (range.begin - begin);
   }
 
@@ -81,20 +101,24 @@ class Pool {
 
   // See Note [Places].
   uint64_t segment_of(Range range) const {
-    return std::prev(segments_.upper_bound(range.begin))->first;
+    return segment_at(range.begin).first;
+  }
+
+  bool is_expandable(uint64_t place) const {
+    return segment_at(place).second.is_expandable;
   }
 
   // The result is longer than `bytes` if the rest is not worth splitting off.
-  std::optional<Range> take_cached(size_t bytes) {
-    return take(best_fit(bytes), bytes);
+  std::optional<Range> take_cached(size_t bytes, bool expands) {
+    return take(best_fit(bytes, expands), bytes, expands);
   }
 
   // The same from memory that it reserves now, unless it needs more than `available_bytes`.
-  std::optional<Range> take_new(size_t bytes, size_t available_bytes, size_t capacity_bytes) {
-    return take(
-        is_expandable ? map_pages(bytes, available_bytes, capacity_bytes)
-                      : reserve_segment(bytes, available_bytes),
-        bytes);
+  std::optional<Range> take_new(
+      size_t bytes, bool expands, size_t available_bytes, size_t capacity_bytes) {
+    const std::optional<Range> free = expands ? map_pages(bytes, available_bytes, capacity_bytes)
+                                              : reserve_segment(bytes, available_bytes);
+    return take(free, bytes, expands);
   }
 
   void give_back(Range range) {
@@ -104,19 +128,18 @@ class Pool {
     count_stranded(free_.add(range), +1);
   }
 
-  // Releases each fixed segment, or each page, that is wholly free. Returns whether there was one.
-  bool release_free() {
-    const int64_t frees_before = totals_.driver_frees;
+  // Releases each fixed segment, or each page, that is wholly free.
+  void release_free() {
     for (const auto& [begin, bytes] : std::map(free_.by_begin())) {
-      if (is_expandable) {
+      if (is_expandable(begin)) {
         unmap_pages({begin, bytes});
       } else if (is_whole_segment({begin, bytes})) {
         release({begin, bytes});
         segments_.erase(begin);
         --totals_.segments;
+        ++calls_.segments_released;
       }
     }
-    return totals_.driver_frees > frees_before;
   }
 
  private:
@@ -129,6 +152,7 @@ class Pool {
   struct Segment {
     HostBuffer buffer;
     size_t bytes;
+    bool is_expandable;
   };
 
   // A place for a block, and the pages to map so that it is all free.
@@ -138,12 +162,19 @@ class Pool {
   };
 
   size_t page_bytes() const {
-    return rules_.mebibytes(is_small ? 2 : 20);
+    return rules_.mebibytes(key.is_small ? 2 : 20);
   }
 
-  std::optional<Range> best_fit(size_t bytes) const {
+  const std::pair<const uint64_t, Segment>& segment_at(uint64_t place) const {
+    return *std::prev(segments_.upper_bound(place));
+  }
+
+  std::optional<Range> best_fit(size_t bytes, bool expands) const {
     const auto& candidates = free_.by_bytes();
     auto best = candidates.lower_bound({bytes, 0});
+    while (!expands && best != candidates.end() && is_expandable(best->second)) {
+      ++best;
+    }
     if (best == candidates.end()) {
       return std::nullopt;
     }
@@ -157,12 +188,12 @@ class Pool {
     return Range{best->second, best->first};
   }
 
-  std::optional<Range> take(std::optional<Range> free, size_t bytes) {
+  std::optional<Range> take(std::optional<Range> free, size_t bytes, bool expands) {
     if (!free) {
       return std::nullopt;
     }
     const Range rest{free->begin + bytes, free->bytes - bytes};
-    const bool splits = rest.bytes > (is_small || is_expandable ? 0 : rules_.mebibytes(1));
+    const bool splits = rest.bytes > (key.is_small || expands ? 0 : rules_.mebibytes(1));
     const Range taken = splits ? Range{free->begin, bytes} : *free;
     count_stranded(*free, -1);
     free_.remove(taken);
@@ -178,30 +209,28 @@ class Pool {
   }
 
   void count_stranded(Range range, int sign) {
-    if (!is_expandable && range.bytes > 0 && !is_whole_segment(range)) {
+    if (range.bytes > 0 && !is_expandable(range.begin) && !is_whole_segment(range)) {
       totals_.stranded_ranges += sign;
       totals_.stranded_bytes += sign * static_cast<int64_t>(range.bytes);
     }
   }
 
   // See Note [Places].
-  Range add_segment(HostBuffer buffer, size_t bytes) {
+  Range add_segment(HostBuffer buffer, size_t bytes, bool expandable) {
     const Range range{round_up(last_end_ + 1, page_bytes()), bytes};
     last_end_ = range.end();
-    segments_.emplace(range.begin, Segment{std::move(buffer), bytes});
+    segments_.emplace(range.begin, Segment{std::move(buffer), bytes, expandable});
     return range;
   }
 
   void reserve(Range range) {
     free_.add(range);
     totals_.reserved_bytes += static_cast<int64_t>(range.bytes);
-    ++totals_.driver_allocations;
   }
 
   void release(Range range) {
     free_.remove(range);
     totals_.reserved_bytes -= static_cast<int64_t>(range.bytes);
-    ++totals_.driver_frees;
   }
 
   std::optional<Range> reserve_segment(size_t bytes, size_t available_bytes) {
@@ -209,9 +238,11 @@ class Pool {
     if (length > available_bytes) {
       return std::nullopt;
     }
-    const Range segment = add_segment(host_buffer(length, kSegmentAlignment), length);
+    const Range segment =
+        add_segment(host_buffer(length, kSegmentAlignment), length, /*expandable=*/false);
     reserve(segment);
     ++totals_.segments;
+    ++calls_.segments_reserved;
     return segment;
   }
 
@@ -223,7 +254,7 @@ class Pool {
       }
       const size_t usual = std::min(capacity_bytes + capacity_bytes / 8, kMaxExpandableBytes);
       const size_t length = round_up(std::max(usual, bytes), page_bytes());
-      unmapped_.add(add_segment(sparse_host_buffer(length), length));
+      unmapped_.add(add_segment(sparse_host_buffer(length), length, /*expandable=*/true));
       extension = lowest_extension(bytes);
     }
     size_t needed_bytes = 0;
@@ -236,6 +267,8 @@ class Pool {
     for (const Range& pages : extension->pages) {
       unmapped_.remove(pages);
       reserve(pages);
+      ++calls_.maps;
+      calls_.pages += static_cast<int64_t>(pages.bytes / page_bytes());
     }
     return Range{extension->begin, free_.bytes_starting_at(extension->begin)};
   }
@@ -270,6 +303,8 @@ class Pool {
       return;
     }
     release({begin, end - begin});
+    ++calls_.unmaps;
+    calls_.pages += static_cast<int64_t>((end - begin) / page_bytes());
     const Range hole = unmapped_.add({begin, end - begin});
     if (is_whole_segment(hole)) {
       unmapped_.remove(hole);
@@ -279,6 +314,7 @@ class Pool {
 
   SizeRules rules_;
   Totals totals_;
+  DriverCalls calls_;
   std::map<uint64_t, Segment> segments_;
   uint64_t last_end_ = 0;
   Ranges free_;

@@ -131,6 +131,16 @@ class Timeline {
     finished_.move_after(moment);
   }
 
+  // A wait inside an allocator. It takes time but orders nothing: nobody may rely on it.
+  void host_idle_until(double seconds) {
+    host_wait({{}, seconds});
+  }
+
+  // Time spent under a lock that launches need too, so it lengthens the step from any thread.
+  void hold_up_launches(double seconds) {
+    foreground_seconds_ = (in_foreground_ ? now_seconds() : foreground_seconds_) + seconds;
+  }
+
   bool host_query(const Moment& moment) {
     if (moment.seconds > now_seconds()) {
       advance_to(now_seconds() + rates.launch_seconds);  // so that a polling loop ends
