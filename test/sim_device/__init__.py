@@ -40,6 +40,7 @@ __all__ = [
     "launch",
     "library_memory",
     "load",
+    "move_home",
     "no_expandable_segments",
     "no_statistics",
     "no_streams",
@@ -58,16 +59,20 @@ _SIGNATURES = {  # name: (result, arguments), as in csrc/module.cpp
     "sim_allow_pinning": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_statistics": (ctypes.c_bool, [ctypes.c_bool]),
     "sim_allow_streams": (ctypes.c_bool, [ctypes.c_bool]),
+    "sim_begin_capture": (ctypes.c_int64, []),
     "sim_drain_autograd_threads": (ctypes.c_char_p, []),
+    "sim_end_capture": (ctypes.c_char_p, []),
     "sim_host_access": (None, [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]),
     "sim_ignore_orderings": (ctypes.c_int, [ctypes.c_int]),
+    "sim_is_capturing": (ctypes.c_bool, []),
     "sim_list_blocks": (ctypes.c_char_p, []),
     "sim_memory_fraction": (ctypes.c_double, [ctypes.c_int]),
     "sim_now_seconds": (ctypes.c_double, []),
     "sim_read_allocator_options": (ctypes.c_char_p, [ctypes.c_void_p]),
     "sim_read_counters": (None, [ctypes.c_void_p]),
     "sim_read_memory_info": (None, [ctypes.c_int, ctypes.c_void_p]),
-    "sim_release_pinned_cache": (None, []),
+    "sim_release_graph": (None, [ctypes.c_int64]),
+    "sim_release_pinned_cache": (ctypes.c_char_p, []),
     "sim_reset_counters": (None, []),
     "sim_set_allocator_options": (None, [ctypes.c_bool, ctypes.c_char_p]),
     "sim_set_allocator_scale": (ctypes.c_int64, [ctypes.c_int64]),
@@ -103,6 +108,7 @@ class Counters(NamedTuple):
     failed_allocations: int  # the driver said no, whether or not releasing the cache then helped
     peak_reserved_bytes: int  # on the fuller device, even if torch's peak has been reset since
     snapshots: int
+    kernel_link_bytes: int  # what kernels, not copies, added to the first two
 
     @property
     def driver_calls(self):
@@ -118,6 +124,9 @@ class Rates(NamedTuple):
     link_bytes_per_second: float = 25e9  # each way
     kernel_seconds: float = 2e-6  # what each kernel or copy takes on the device, beyond its work
     launch_seconds: float = 1e-6  # what each takes on the host
+    tile_length: float = (
+        128  # how often a product uses an element for each time it reads it; assumed
+    )
 
 
 class Costs(NamedTuple):
@@ -199,7 +208,8 @@ def touched_devices():
 def empty_caches():
     """Releases the freed device and pinned blocks that the allocators keep."""
     torch.accelerator.empty_cache()
-    _library().sim_release_pinned_cache()
+    if error := _library().sim_release_pinned_cache():
+        raise RuntimeError(error.decode())
 
 
 def free_leftovers():
@@ -230,6 +240,19 @@ def host_access(tensor, *, write):
     if tensor.numel():
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         _library().sim_host_access(tensor.data_ptr(), (last + 1) * tensor.itemsize, write)
+
+
+def move_home(tensor):
+    """Moves a device tensor's storage to pinned memory, where kernels reach it over the link.
+
+    Returns a CPU tensor of the storage's bytes. Wait for its kernels before it is freed.
+    """
+    if tensor.device.type != "sim":
+        raise ValueError(f"only a tensor on sim can move home, not one on {tensor.device}")
+    home = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, pin_memory=True)
+    home.untyped_storage().copy_(tensor.untyped_storage())
+    torch.ops.sim_device.point_at(tensor, home)
+    return home
 
 
 def launch(kernel, *, reads=(), updates=(), writes=(), flops=0):

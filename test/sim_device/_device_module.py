@@ -14,6 +14,7 @@ from . import _library
 __all__ = [
     "Event",
     "Stream",
+    "addresses_pinned_memory",
     "current_device",
     "current_stream",
     "default_generators",
@@ -24,6 +25,7 @@ __all__ = [
     "get_per_process_memory_fraction",
     "get_rng_state",
     "is_available",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed_all",
     "max_memory_allocated",
@@ -44,6 +46,7 @@ __all__ = [
 ]
 
 _initialized = True  # checkpointing saves a device's random state only if this is set
+addresses_pinned_memory = True  # see Note [Tensors at home] in csrc/machine.h
 default_generators = ()  # one for each device, once `load()` has run
 
 
@@ -61,6 +64,10 @@ def is_available():
 
 def is_initialized():
     return True
+
+
+def is_current_stream_capturing():
+    return _library().sim_is_capturing()
 
 
 def device_count():
@@ -138,12 +145,13 @@ def memory_snapshot():
     segments = {}
     lines = map(str.split, _library().sim_list_blocks().decode().splitlines())
     rows = sorted((*map(int, numbers), kind, state) for *numbers, kind, state in lines)
-    for index, _, start, address, size, expandable, kind, state in rows:
+    for index, _, start, address, size, expandable, graph, kind, state in rows:
         new = {
             "device": index,
             "address": start,
             "segment_type": kind,
             "is_expandable": bool(expandable),
+            "segment_pool_id": (0, graph),
             "blocks": [],
         }
         block = {"address": address, "size": size, "state": state}

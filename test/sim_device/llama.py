@@ -33,6 +33,7 @@ def h100_rates(link_gb_per_second=50, scale=SCALE):
         link_bytes_per_second=link_gb_per_second * 1e9 / scale**2,
         kernel_seconds=2e-6,
         launch_seconds=5e-6,
+        tile_length=Rates().tile_length / scale,
     )
 
 

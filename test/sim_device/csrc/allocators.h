@@ -61,12 +61,15 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    LockedMachine()->release_cached();
+    LockedMachine machine;
+    machine->graphs.forbid_in_capture("emptying the cache");
+    machine->release_cached();
   }
 
+  // As on CUDA, it ignores memory that this allocator did not give.
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     LockedMachine machine;
-    if (machine->obeys(Ordering::kRecordStream)) {
+    if (!is_on_host(data.get()) && machine->obeys(Ordering::kRecordStream)) {
       machine->record_stream(data.get(), index_of(stream));
     }
   }
@@ -133,6 +136,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
   void empty_cache() override {
     LockedMachine machine;
+    machine->graphs.forbid_in_capture("emptying the pinned cache");
     machine->pinned_memory.release_cached(machine->timeline, machine->driver);
   }
 

@@ -1,9 +1,10 @@
-// How many floating-point operations a kernel performs.
+// How many floating-point operations a kernel performs, and how often it reads its arguments.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <span>
 #include <string_view>
 
@@ -55,6 +56,25 @@ inline Arithmetic count_arithmetic(std::string_view op, std::span<const c10::IVa
     return {forward * (wanted.get(0) + wanted.get(1))};
   }
   return {};
+}
+
+// How often an op reads the bytes of an argument that no cache holds, as is assumed of pinned
+// memory. `argument` is the argument's position, and `count` its number of elements.
+inline double count_passes(
+    std::string_view op,
+    size_t argument,
+    double count,
+    double flops,
+    const c10::IValue& result,
+    double tile_length) {
+  if (op == "aten::index_select" || op == "aten::gather" || op == "aten::index") {
+    return argument == 0 ? elements(result) / count : 1;
+  }
+  const bool adds_first = op == "aten::addmm" || op == "aten::baddbmm";
+  const bool is_bias = adds_first ? argument == 0 : op == "aten::convolution" && argument == 2;
+  // Each tile of a product's result reads its factors anew, and uses an element `tile_length`
+  // times.
+  return is_bias ? 1 : std::max(1.0, flops / (2 * count) / tile_length);
 }
 
 }  // namespace sim

@@ -33,8 +33,8 @@ class DeviceMemory {
   int64_t library_bytes = 0;        // held by this process outside the allocator
   int64_t peak_reserved_bytes = 0;  // a counter of our own, which resetting torch's leaves alone
 
-  DeviceMemory(const Card& card, Timeline& timeline, Driver& driver)
-      : card_(card), timeline_(timeline), driver_(driver) {
+  DeviceMemory(const Card& card, Timeline& timeline, Driver& driver, const Graphs& graphs)
+      : card_(card), timeline_(timeline), driver_(driver), graphs_(graphs) {
     stats_.max_split_size = -1;  // no limit
   }
 
@@ -82,7 +82,7 @@ class DeviceMemory {
     }
     const SizeRules rules{static_cast<size_t>(card_.allocator_scale)};
     const size_t bytes = round_up(requested_bytes, rules.unit_bytes());
-    const PoolKey key{stream, rules.is_small(bytes), rules.scale};
+    const PoolKey key{stream, rules.is_small(bytes), rules.scale, graphs_.capturing_on(stream)};
     Pool& pool = pools_.try_emplace(key, key).first->second;
     std::optional<Range> range;
     counting(pool, [&] { range = pool.take_cached(bytes, card_.expands()); });
@@ -120,12 +120,17 @@ class DeviceMemory {
 
   // The host waits for the recorded streams, and for the work that may use what it releases.
   void release_cached() {
+    if (graphs_.is_capturing()) {
+      return;  // It may not wait, so a request that does not fit just fails.
+    }
     ++stats_.num_sync_all_streams;
     timeline_.host_idle_until(awaited_.empty() ? 0 : awaited_.rbegin()->first);
     reclaim_until(timeline_.now_seconds());
     for (auto& entry : pools_) {
       Pool& pool = entry.second;
-      counting(pool, [&] { pool.release_free(); });
+      if (!graphs_.alive.contains(pool.key.graph)) {
+        counting(pool, [&] { pool.release_free(); });
+      }
     }
   }
 
@@ -258,6 +263,7 @@ class DeviceMemory {
   const Card& card_;
   Timeline& timeline_;
   Driver& driver_;
+  const Graphs& graphs_;
   Stats stats_;
   Blocks blocks_;
   std::map<PoolKey, Pool> pools_;

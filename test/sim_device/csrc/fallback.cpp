@@ -98,6 +98,12 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
 
   HostMirror mirror;
   std::vector<Span> spans;
+  struct HomeRead {
+    size_t span;
+    size_t argument;
+    double elements;
+  };
+  std::vector<HomeRead> home_reads;
   const auto touch = [&](const at::Tensor& tensor, bool writes) {
     for (const at::Tensor& part : parts_of(tensor)) {
       spans.push_back(span_of(part, writes));
@@ -115,6 +121,9 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
       }
       if (!schema.arguments()[i].is_out()) {
         touch(tensor, /*writes=*/false);
+        if (spans.back().bytes > 0 && is_on_host(spans.back().address)) {
+          home_reads.push_back({spans.size() - 1, i, static_cast<double>(tensor.numel())});
+        }
       }
       return mirror.to_host(tensor);
     });
@@ -144,10 +153,20 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
   }
   const StreamIndex stream = current_stream_index(device);
   LockedMachine machine;
+  const c10::IValue none;
+  for (const auto& [span, argument, count] : home_reads) {
+    spans[span].link_passes = count_passes(
+        name,
+        argument,
+        count,
+        flops,
+        results.empty() ? none : results[0],
+        machine->timeline.rates.tile_length);
+  }
   machine->launch_kernel(name, stream, spans, flops);
   // The host needs a value, as in item(), or a size, as in nonzero().
   if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape)) {
-    machine->timeline.host_wait(machine->timeline.tail(stream));
+    machine->synchronize(stream);
   }
 }
 

@@ -25,6 +25,11 @@ inline Span span_of(const at::Tensor& tensor, bool written) {
       offset_bytes + bytes,
       " of a storage that holds ",
       storage.data() ? storage.nbytes() : 0);
+  TORCH_CHECK(
+      tensor.is_cpu() || !is_on_host(storage.data()) ||
+          LockedMachine()->pinned_memory.find(storage.data()),
+      "illegal memory access on the simulated device: a tensor points at host memory that is not "
+      "pinned");
   const size_t gap_bytes = bytes - std::min(bytes, tensor.nbytes());
   return {static_cast<const char*>(storage.data()) + offset_bytes, bytes, written, gap_bytes};
 }

@@ -85,12 +85,22 @@ void record_stream(at::Tensor& self, c10::Stream stream) {
 }
 
 // Between two devices the source's stream does the work, fenced both ways with the destination's.
+// `spans` are the source and the destination.
 void launch_device_copy(const at::Tensor& to, const at::Tensor& from, c10::ArrayRef<Span> spans) {
   const StreamIndex worker = current_stream_index(from.device());
   const StreamIndex receiver = current_stream_index(to.device());
+  const bool to_host = is_on_host(spans[1].address);
+  // Only a plain run of bytes goes through a copy engine. See Note [Tensors at home].
+  const bool uses_engine = to_host != is_on_host(spans[0].address) && to.dtype() == from.dtype() &&
+                           to.sizes() == from.sizes() && to.strides() == from.strides() &&
+                           to.is_non_overlapping_and_dense();
   LockedMachine machine;
   machine->timeline.stream_wait(worker, machine->timeline.tail(receiver));
-  machine->launch_kernel("aten::copy_", worker, spans);
+  if (uses_engine) {
+    machine->launch_copy("aten::copy_", worker, to_host ? kToHost : kToDevice, to.nbytes(), spans);
+  } else {
+    machine->launch_kernel("aten::copy_", worker, spans);
+  }
   machine->timeline.stream_wait(receiver, machine->timeline.tail(worker));
 }
 
@@ -99,19 +109,17 @@ void launch_link_copy(
   const bool to_host = to.is_cpu();
   const StreamIndex stream = current_stream_index((to_host ? from : to).device());
   const void* host_data = (to_host ? to : from).storage().data();
-  const size_t bytes = to.nbytes();
   LockedMachine machine;
-  (to_host ? machine->bytes_to_host : machine->bytes_to_device) += bytes;
-  machine->launch(
+  machine->launch_copy(
       to_host ? "a copy to the host" : "a copy to the device",
       stream,
-      to_host ? Engine::kToHost : Engine::kToDevice,
-      static_cast<double>(bytes) / machine->timeline.rates.link_bytes_per_second,
+      to_host ? kToHost : kToDevice,
+      to.nbytes(),
       spans);
   if (non_blocking && machine->pinned_memory.find(host_data)) {
     machine->record_stream(host_data, stream);
   } else {
-    machine->timeline.host_wait(machine->timeline.tail(stream));
+    machine->synchronize(stream);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <c10/util/ArrayRef.h>
 
+#include <cmath>
 #include <deque>
 #include <mutex>
 
@@ -24,12 +25,21 @@ inline char* host_address(const void* address) {
   return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(address) & ~kDeviceAddressBits);
 }
 
+// Note [Tensors at home]
+// Kernels can address pinned memory, by its host address. A device tensor whose storage points
+// there is at home, and what a kernel reads or writes of it crosses the link. As on CUDA, the
+// pinned allocator does not learn of those kernels, so the owner must wait for them before a free.
+inline bool is_on_host(const void* address) {
+  return address == host_address(address);
+}
+
 // Memory that an op touches, by its device or host address.
 struct Span {
   const void* address;
   size_t bytes;
   bool written;
-  size_t gap_bytes = 0;  // between the elements of a strided view, which cost no time
+  size_t gap_bytes = 0;    // between the elements of a strided view, which cost no time
+  double link_passes = 1;  // how often its bytes cross the link, if it is at home
 };
 
 // What the device can be told to ignore. Mirrors _ORDERINGS in __init__.py.
@@ -38,12 +48,13 @@ enum class Ordering { kSideStreamWaits, kDefaultStreamWaits, kRecordStream, kEve
 struct Machine {
   Timeline timeline;
   Driver driver{timeline};
+  Graphs graphs{timeline};
   Card card;
   std::deque<DeviceMemory> device_memory;
   PinnedMemory pinned_memory;
   Reports reports;
-  int64_t bytes_to_host = 0;
-  int64_t bytes_to_device = 0;
+  LinkBytes link_bytes{};
+  double kernel_link_bytes = 0;
   bool can_pin = true;
   bool has_streams = true;
   bool has_statistics = true;
@@ -51,7 +62,7 @@ struct Machine {
 
   Machine() {
     for (c10::DeviceIndex device = 0; device < kDevices; ++device) {
-      device_memory.emplace_back(card, timeline, driver);
+      device_memory.emplace_back(card, timeline, driver, graphs);
     }
   }
 
@@ -81,30 +92,43 @@ struct Machine {
     }
   }
 
-  // `op` must outlive the simulation: reports quote it later.
-  void launch(
+  // In these two `op` must outlive the simulation: reports quote it later.
+  void launch_copy(
       std::string_view op,
       StreamIndex stream,
-      Engine engine,
-      double busy_seconds,
+      Direction direction,
+      size_t bytes,
       c10::ArrayRef<Span> spans) {
-    Contexts::touch(device_of(stream));
-    const Moment& end = timeline.launch(stream, engine, busy_seconds);
-    for (const Span& span : spans) {
-      access(op, stream, end, span);
-    }
+    link_bytes[direction] += static_cast<double>(bytes);
+    launched(
+        op, stream, timeline.launch_copy(stream, direction, static_cast<double>(bytes)), spans);
   }
 
   void launch_kernel(
       std::string_view op, StreamIndex stream, c10::ArrayRef<Span> spans, double flops = 0) {
-    double bytes = 0;
+    double memory_bytes = 0;
+    LinkBytes crossing{};
     for (const Span& span : spans) {
-      bytes += static_cast<double>(span.bytes - span.gap_bytes);
+      const auto bytes = static_cast<double>(span.bytes - span.gap_bytes);
+      if (is_on_host(span.address)) {
+        crossing[span.written ? kToHost : kToDevice] += std::round(bytes * span.link_passes);
+      } else {
+        memory_bytes += bytes;
+      }
+    }
+    for (const Direction direction : {kToDevice, kToHost}) {
+      link_bytes[direction] += crossing[direction];
+      kernel_link_bytes += crossing[direction];
     }
     const Rates& rates = timeline.rates;
     const double seconds =
-        std::max(bytes / rates.memory_bytes_per_second, flops / rates.flops_per_second);
-    launch(op, stream, Engine::kCompute, seconds, spans);
+        std::max(memory_bytes / rates.memory_bytes_per_second, flops / rates.flops_per_second);
+    launched(op, stream, timeline.launch_kernel(stream, seconds, crossing), spans);
+  }
+
+  void synchronize(StreamIndex stream) {
+    graphs.forbid_in_capture("waiting for a stream");
+    timeline.host_wait(timeline.tail(stream));
   }
 
   void access(
@@ -117,6 +141,15 @@ struct Machine {
       const size_t begin = host_address(span.address) - block->data;
       block->log.add(
           {op, stream, begin, begin + span.bytes, span.written}, moment, timeline.host(), reports);
+    }
+  }
+
+ private:
+  void launched(
+      std::string_view op, StreamIndex stream, const Moment& end, c10::ArrayRef<Span> spans) {
+    Contexts::touch(device_of(stream));
+    for (const Span& span : spans) {
+      access(op, stream, end, span);
     }
   }
 };

@@ -10,6 +10,22 @@
 
 using sim::LockedMachine;
 
+namespace {
+
+// An exception cannot pass through ctypes.
+const char* error_of(void (*work)()) {
+  thread_local std::string error;
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception& exception) {
+    error = exception.what();
+    return error.c_str();
+  }
+}
+
+}  // namespace
+
 extern "C" {
 
 // Mirrors Counters in __init__.py.
@@ -29,6 +45,7 @@ struct SimCounters {
   int64_t failed_allocations;
   int64_t peak_reserved_bytes;
   int64_t snapshots;
+  int64_t kernel_link_bytes;
 };
 
 void sim_read_counters(SimCounters* counters) {
@@ -39,8 +56,8 @@ void sim_read_counters(SimCounters* counters) {
     peak_reserved_bytes = std::max(peak_reserved_bytes, memory.peak_reserved_bytes);
   }
   *counters = {
-      machine->bytes_to_host,
-      machine->bytes_to_device,
+      static_cast<int64_t>(machine->link_bytes[sim::kToHost]),
+      static_cast<int64_t>(machine->link_bytes[sim::kToDevice]),
       machine->timeline.host_blocks,
       machine->pinned_memory.reserved_bytes.current,
       machine->pinned_memory.reserved_bytes.peak,
@@ -53,12 +70,15 @@ void sim_read_counters(SimCounters* counters) {
       driver.calls.unmaps,
       driver.refusals,
       peak_reserved_bytes,
-      driver.snapshots};
+      driver.snapshots,
+      static_cast<int64_t>(machine->kernel_link_bytes)};
 }
 
 void sim_reset_counters() {
   LockedMachine machine;
-  machine->bytes_to_host = machine->bytes_to_device = machine->timeline.host_blocks = 0;
+  machine->link_bytes = {};
+  machine->kernel_link_bytes = 0;
+  machine->timeline.host_blocks = 0;
   machine->pinned_memory.reset_peaks();
   machine->pinned_memory.reset_totals();
   machine->driver.totals = {};
@@ -109,8 +129,28 @@ bool sim_take_library_memory(int device, int64_t bytes) {
   return true;
 }
 
-void sim_release_pinned_cache() {
-  sim::PinnedAllocator::get()->empty_cache();
+// Returns an error, valid until this thread calls again, or null.
+const char* sim_release_pinned_cache() {
+  return error_of([] { sim::PinnedAllocator::get()->empty_cache(); });
+}
+
+int64_t sim_begin_capture() {
+  return LockedMachine()->graphs.begin_capture(sim::current_stream_index(c10::kPrivateUse1));
+}
+
+// Why the capture has failed, or an empty text. It is valid until this thread calls again.
+const char* sim_end_capture() {
+  thread_local std::string failure;
+  failure = LockedMachine()->graphs.end_capture();
+  return failure.c_str();
+}
+
+bool sim_is_capturing() {
+  return LockedMachine()->graphs.capturing_on(sim::current_stream_index(c10::kPrivateUse1)) != 0;
+}
+
+void sim_release_graph(int64_t graph) {
+  LockedMachine()->graphs.alive.erase(graph);
 }
 
 // One report per line, valid until this thread calls again.
@@ -121,8 +161,8 @@ const char* sim_take_reports() {
 }
 
 // A line for each block, valid until this thread calls again. It has the device, the place and
-// address of its segment, its own address and size, whether it is expandable, its pool's kind, and
-// its state.
+// address of its segment, its own address and size, whether it is expandable, its pool's graph and
+// kind, and its state.
 const char* sim_list_blocks() {
   thread_local std::string lines;
   lines.clear();
@@ -137,7 +177,8 @@ const char* sim_list_blocks() {
           lines += c10::str(device, " ", segment, " ", address(segment), " ");
           lines +=
               c10::str(address(range.begin), " ", range.bytes, " ", pool.is_expandable(segment));
-          lines += c10::str(pool.key.is_small ? " small " : " large ", state, "\n");
+          lines +=
+              c10::str(" ", pool.key.graph, pool.key.is_small ? " small " : " large ", state, "\n");
         });
   }
   machine->driver.take_snapshot(std::ranges::count(lines, '\n'));
@@ -217,17 +258,12 @@ bool sim_allow_streams(bool allowed) {
 // finalising by then, taking the GIL aborts the process. These tasks hold nothing of Python's, so
 // once they have run the threads need the GIL no more.
 const char* sim_drain_autograd_threads() {
-  thread_local std::string error;
-  try {
+  return error_of([] {
     const c10::InferenceMode with_autograd(false);
     for (c10::DeviceIndex index = 0; index < sim::kDevices; ++index) {
       at::ones({}, c10::Device(c10::kPrivateUse1, index)).requires_grad_().backward();
     }
-    return nullptr;
-  } catch (const std::exception& exception) {
-    error = exception.what();
-    return error.c_str();
-  }
+  });
 }
 
 }  // extern "C"

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "driver.h"
+#include "graphs.h"
 #include "host_buffer.h"
 #include "ranges.h"
 
@@ -53,9 +54,11 @@ struct PoolKey {
   StreamIndex stream;
   bool is_small;
   size_t scale;  // segments that were made at another scale serve no request at this one
+  GraphId graph;
 
   bool operator<(const PoolKey& other) const {
-    return std::tie(stream, is_small, scale) < std::tie(other.stream, other.is_small, other.scale);
+    return std::tie(stream, is_small, scale, graph) <
+           std::tie(other.stream, other.is_small, other.scale, other.graph);
   }
 };
 

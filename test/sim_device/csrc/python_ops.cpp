@@ -33,12 +33,20 @@ void launch(std::string name, at::TensorList reads, at::TensorList writes, doubl
   machine->launch_kernel(*names->insert(std::move(name)).first, stream, spans, flops);
 }
 
+// The tensor's storage keeps `host` alive. See Note [Tensors at home].
+void point_at(const at::Tensor& tensor, const at::Tensor& host) {
+  const auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  tensor.storage().set_data_ptr_noswap(
+      {host.data_ptr(), new c10::Storage(host.storage()), release, tensor.device()});
+}
+
 TORCH_LIBRARY(sim_device, library) {
   library.def("default_generator", [](int64_t index) {
     return default_generator(static_cast<c10::DeviceIndex>(index));
   });
   library.def("host_views", &host_views);
   library.def("launch", &launch);
+  library.def("point_at", &point_at);
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ struct Access {
 // The accesses to one block, between its allocation and its free, that may still be running.
 class AccessLog {
  public:
-  // Pinned memory has no owner: its allocator waits for every copy before it reuses a block.
+  // Pinned memory has no owner: the host may use a block again as soon as its copies have ended.
   AccessLog(std::optional<StreamIndex> owner, const Moment& allocated)
       : owner_(owner), allocated_(allocated) {}
 
@@ -93,10 +93,7 @@ class AccessLog {
 
   // See Note [A block belongs to its stream].
   void check_free(const Timeline& timeline, const StreamSet& recorded, Reports& reports) const {
-    if (!owner_) {
-      return;
-    }
-    const Moment next_use = timeline.tail(*owner_);
+    const Moment next_use = owner_ ? timeline.tail(*owner_) : timeline.host();
     for (const Access& access : accesses_) {
       if (!access.precedes(next_use) && !recorded[*access.stream]) {
         reports.push_back(

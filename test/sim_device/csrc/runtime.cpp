@@ -44,6 +44,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
     const c10::DeviceIndex device = resolve({type(), index}).index();
     Contexts::visit(device);
     LockedMachine machine;
+    machine->graphs.forbid_in_capture("waiting for the device");
     machine->timeline.host_wait(machine->timeline.device_tail(device));
   }
 
@@ -75,13 +76,18 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     Contexts::touch(device_of(index_of(stream)));
     LockedMachine machine;
+    machine->graphs.forbid_in_capture("querying a stream");
     return machine->timeline.host_query(machine->timeline.tail(index_of(stream)));
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
     Contexts::touch(device_of(index_of(stream)));
-    LockedMachine machine;
-    machine->timeline.host_wait(machine->timeline.tail(index_of(stream)));
+    LockedMachine()->synchronize(index_of(stream));
+  }
+
+  // It overrides nothing on an older torch.
+  bool isStreamCapturing(const c10::Stream& stream) const {
+    return LockedMachine()->graphs.capturing_on(index_of(stream)) != 0;
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
@@ -118,12 +124,15 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
 
   bool queryEvent(void* event) const override {
     Contexts::touch_active();
-    return LockedMachine()->timeline.host_query(moment(event));
+    LockedMachine machine;
+    machine->graphs.forbid_in_capture("querying an event");
+    return machine->timeline.host_query(moment(event));
   }
 
   void synchronizeEvent(void* event) const override {
     Contexts::touch_active();
     LockedMachine machine;
+    machine->graphs.forbid_in_capture("waiting for an event");
     if (machine->obeys(Ordering::kEventSynchronize)) {
       machine->timeline.host_wait(moment(event));
     }
@@ -132,6 +141,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   double elapsedTime(void* start, void* end, c10::DeviceIndex device) const override {
     Contexts::visit(device);
     const LockedMachine machine;
+    machine->graphs.forbid_in_capture("querying an event");
     TORCH_CHECK(
         std::max(moment(start).seconds, moment(end).seconds) <= machine->timeline.now_seconds(),
         "Both events must be completed before calculating elapsed time.");

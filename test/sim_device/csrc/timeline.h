@@ -13,6 +13,8 @@
 #include <cstdint>
 #include <string>
 
+#include "link.h"
+
 namespace sim {
 
 constexpr int kDevices = 2;
@@ -28,6 +30,7 @@ struct Rates {
   double link_bytes_per_second;
   double kernel_seconds;
   double launch_seconds;
+  double tile_length;
 };
 
 // Numbers the streams of all devices.
@@ -63,8 +66,10 @@ struct Moment {
   }
 };
 
-// Kernels of different streams overlap freely. Each device has one copy engine each way.
-enum class Engine { kCompute, kToHost, kToDevice };
+enum Direction { kToDevice, kToHost };
+
+// What crosses the link, by Direction.
+using LinkBytes = std::array<double, 2>;
 
 // Note [Host threads]
 // The locks that order host threads cannot be seen from here, so what one thread has waited for
@@ -104,20 +109,26 @@ class Timeline {
     return moment;
   }
 
-  // Queues one op, and returns the moment at which it ends.
-  const Moment& launch(StreamIndex stream, Engine engine, double busy_seconds) {
-    if (engine == Engine::kCompute) {
-      join_foreground();
+  // These two queue one op, and return the moment at which it ends. Kernels of different streams
+  // overlap freely, and a kernel's traffic over the link overlaps its other work.
+  const Moment& launch_kernel(StreamIndex stream, double busy_seconds, LinkBytes link_bytes) {
+    join_foreground();
+    Moment& end = enqueue(stream);
+    const double start_seconds = end.seconds;
+    end.seconds += rates.kernel_seconds + busy_seconds;
+    for (const Direction direction : {kToDevice, kToHost}) {
+      if (const double seconds = link_bytes[direction] / rates.link_bytes_per_second; seconds > 0) {
+        const double crossed = link(stream, direction).serve_kernel(start_seconds, seconds);
+        end.seconds = std::max(end.seconds, crossed + rates.kernel_seconds);
+      }
     }
-    advance_to(now_seconds() + rates.launch_seconds);
-    Moment& end = tails_[stream] = tail(stream);
-    ++end.ops[stream];
-    if (engine == Engine::kCompute) {
-      end.seconds += rates.kernel_seconds + busy_seconds;
-    } else {
-      double& idle_at = link_idle_seconds_[device_of(stream)][engine == Engine::kToHost];
-      idle_at = end.seconds = std::max(end.seconds, idle_at) + rates.kernel_seconds + busy_seconds;
-    }
+    return end;
+  }
+
+  const Moment& launch_copy(StreamIndex stream, Direction direction, double bytes) {
+    Moment& end = enqueue(stream);
+    const double seconds = rates.kernel_seconds + bytes / rates.link_bytes_per_second;
+    end.seconds = link(stream, direction).copy(end.seconds, seconds);
     return end;
   }
 
@@ -151,6 +162,20 @@ class Timeline {
   }
 
  private:
+  // The stream's new tail, with the time at which the op can start.
+  Moment& enqueue(StreamIndex stream) {
+    advance_to(now_seconds() + rates.launch_seconds);
+    Moment& end = tails_[stream] = tail(stream);
+    ++end.ops[stream];
+    return end;
+  }
+
+  Link& link(StreamIndex stream, Direction direction) {
+    Link& found = links_[device_of(stream)][direction];
+    found.forget_until(foreground_seconds_);
+    return found;
+  }
+
   void advance_to(double seconds) {
     double& clock = in_foreground_ ? foreground_seconds_ : thread_seconds_;
     clock = std::max(clock, seconds);
@@ -158,7 +183,7 @@ class Timeline {
 
   std::array<Moment, kStreams> tails_;
   Moment finished_;  // all that the host has waited for
-  double link_idle_seconds_[kDevices][2] = {};
+  Link links_[kDevices][2];
   double foreground_seconds_ = 0;
   static inline thread_local double thread_seconds_ = 0;
   static inline thread_local bool in_foreground_ = false;
