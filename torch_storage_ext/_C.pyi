@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -85,6 +85,42 @@ def take_block_pool_peak() -> int:
 def trim_block_pool(keep_cached_bytes: int) -> None:
     """Gives the pool's other cached pages back to the system."""
 
+# csrc/python/weight_bindings.cpp
+class Departure:
+    def is_done(self) -> bool: ...
+    def finish(self) -> None: ...
+
+class Weight:
+    """See csrc/offload/weights/weight.h."""
+
+    nbytes: int
+    device: torch.device
+    kind: str
+    @staticmethod
+    def of(storage: Tensor | UntypedStorage) -> Weight | None:
+        """None unless the storage has a weight that is alive."""
+
+    def place(self) -> Literal["on device", "cached", "leaving", "at home", "arriving"]: ...
+    def is_alive(self) -> bool: ...
+    def start_leaving(self) -> Departure: ...
+    def drop(self) -> None: ...
+    def prefetch(self) -> None: ...
+    def prepare_use(self) -> None: ...
+    def release(self) -> None: ...
+
+class Homes:
+    def manage(self, storage: Tensor | UntypedStorage, kind: str) -> Weight | None:
+        """`kind` is "weight", "table" or "state"."""
+
+class PinnedHomes(Homes):
+    planned_bytes: int
+    def __init__(self, device: torch.device, sizes: list[int]) -> None: ...
+
+def file_homes(descriptor: int, private_files: list[tuple[int, int]]) -> Homes:
+    """See csrc/offload/weights/file_homes.h."""
+
+def absent_weight_bytes() -> int: ...
+
 # csrc/python/engine_bindings.cpp
 class Engine:
     """See csrc/offload/engine/engine.h."""
@@ -97,6 +133,7 @@ class Engine:
         """Whether this thread is."""
 
     def synchronize(self) -> None: ...
+    def manage(self, weights: list[Weight]) -> None: ...
     def pack_hook(self) -> Callable[[Tensor], object]: ...
     def steps(self, fullest: bool) -> list[dict[str, Any]]:
         """What was measured on each device, in its last finished step or in its fullest."""

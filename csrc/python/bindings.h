@@ -12,9 +12,10 @@ std::vector<FunctionSpec> view_functions();
 std::vector<FunctionSpec> arena_functions();
 std::vector<FunctionSpec> offload_functions();
 
-// Adds the offloading engine and its hooks, its `with` blocks, and its regions. All throw.
+// Adds the offloading engine and its hooks, its `with` blocks, regions and weights. All throw.
 void add_engine(PyObject* module);
 void add_blocks(PyObject* module);
 void add_regions(PyObject* module);
+void add_weights(PyObject* module);
 
 }  // namespace tse::python

@@ -51,6 +51,7 @@ void add_engine(PyObject* module) {
       .def("is_open", &Engine::is_open)
       .def("is_entered", &Engine::is_entered)
       .def("synchronize", &Engine::synchronize)
+      .def("manage", &Engine::manage)
       .def("steps", &steps)
       .def("pack_hook", &pack_hook);
   scope.def("spare_bytes", [](py::handle device) {

@@ -14,6 +14,7 @@ PyMODINIT_FUNC PyInit__C() {
   add_functions(module.get(), view_functions());
   add_functions(module.get(), arena_functions());
   add_functions(module.get(), offload_functions());
+  add_weights(module.get());
   add_engine(module.get());
   add_blocks(module.get());
   add_regions(module.get());

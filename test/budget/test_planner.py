@@ -107,6 +107,7 @@ def test_includes_run_one_way_and_the_planner_has_none_of_torch():
         "observe",
         "tiers",
         "rebuild",
+        "weights",
         "report",
         "engine",
     ]

@@ -3,6 +3,7 @@
 
 #include "lanes.h"
 #include "offload/observe/observer.h"
+#include "offload/weights/weight.h"
 #include "packed.h"
 
 namespace tse::offload {
@@ -30,6 +31,12 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
     return open_blocks_ > 0;
   }
   bool is_entered() const;
+
+  // All the weights that the limit covers, in the model's order. They replace those of the last
+  // call.
+  void manage(std::vector<std::shared_ptr<Weight>> weights) {
+    std::swap(weights_, weights);
+  }
 
   void synchronize();
   // Asks the innermost budget whose block this thread is in. Nothing if there is none.
@@ -82,6 +89,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   const bool is_budget_, recomputes_, is_cpu_only_;
   Birthplace birthplace_;
   std::map<int, std::shared_ptr<Pass>> passes_;
+  std::vector<std::shared_ptr<Weight>> weights_;
   size_t saves_ = 0, open_blocks_ = 0;
 };
 

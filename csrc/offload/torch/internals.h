@@ -113,6 +113,10 @@ inline void swap_allocations(c10::StorageImpl& a, c10::StorageImpl& b) {
   std::swap(a._mutable_data_ptr_no_checks(), b._mutable_data_ptr_no_checks());
 }
 
+inline c10::DataPtr exchange_data_ptr(c10::StorageImpl& storage, c10::DataPtr memory) {
+  return std::exchange(storage._mutable_data_ptr_no_checks(), std::move(memory));
+}
+
 // An autograd node, by the thread that made it and its number on that thread.
 using NodeKey = std::pair<uint64_t, uint64_t>;
 
@@ -324,6 +328,15 @@ constexpr auto kTimedEvent = c10::EventFlag::TIMING;
 #else
 constexpr auto kTimedEvent = c10::EventFlag::BACKEND_DEFAULT;
 #endif
+
+// Whether the stream is recording a graph. An older torch cannot say.
+inline bool is_capturing([[maybe_unused]] c10::Stream stream) {
+#if TSE_TORCH_AT_LEAST(2, 13)
+  return stream.is_capturing();
+#else
+  return false;
+#endif
+}
 
 // torch's pinned allocator keeps what is freed. Before torch 2.9 it cannot be asked not to.
 inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {

@@ -51,6 +51,7 @@ struct AllWatched {
   WatchedList touched;
   std::atomic<bool> has_touched = false;
   std::atomic<int64_t> frees = 0;
+  std::atomic<void (*)(const c10::StorageImpl&)> listener = nullptr;
 };
 
 AllWatched& all_watched() {
@@ -197,6 +198,9 @@ void WatchedStorage::set_barrier() {
 void WatchedStorage::before_change(Intent intent) {
   std::vector<std::shared_ptr<PreservedBytes>> copied;  // Dropped after the lock.
   auto& all = all_watched();
+  if (const auto listener = all.listener.load(); listener && intent != Intent::kRead) {
+    listener(impl);
+  }
   const WatchLock lock(all.mutex);
   if (intent == Intent::kRead) {
     is_excused = true;
@@ -251,6 +255,10 @@ void WriteWatch::announce_write(const c10::Storage& storage) {
   if (const auto watched = find_watched(storage.unsafeGetStorageImpl())) {
     watched->before_change(Intent::kWrite);
   }
+}
+
+void WriteWatch::set_listener(void (*listener)(const c10::StorageImpl&)) {
+  all_watched().listener = listener;
 }
 
 bool WriteWatch::is_watched(const c10::Storage& storage) {

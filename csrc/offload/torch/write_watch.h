@@ -51,6 +51,10 @@ class WriteWatch {
 
   // Says that an op is about to write to the storage.
   static void announce_write(const c10::Storage& storage);
+  // The listener is called before each write or touch of a watched storage, on the thread that
+  // makes it and with no lock held. There is one listener, and it may give the storage other
+  // memory.
+  static void set_listener(void (*listener)(const c10::StorageImpl&));
   // Whether one of the storage's weak references is ours.
   static bool is_watched(const c10::Storage& storage);
   // Sets again the barriers that backward's kernels have taken down.
