@@ -70,6 +70,12 @@ def test_bad_limit_fails_at_construction_with_the_allowed_forms(limit, error):
     assert str(caught.value).endswith(f"not {limit!r}")
 
 
+@pytest.mark.parametrize(("limit", "share"), [(1.0, "100%"), ("1.0", "100%"), (0.8, "80%")])
+def test_fraction_is_refused_with_the_share_that_was_meant(limit, share):
+    with pytest.raises(ValueError, match=f'^write "{share}" for that share'):
+        tse.MemoryBudget(limit)
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

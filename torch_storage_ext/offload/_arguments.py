@@ -30,6 +30,9 @@ def parse_limit(limit: object) -> int | Fraction | None:
     if limit is None:
         return None
     problem = f"limit must be {_LIMIT_FORMS}, not {limit!r}"
+    if _looks_like_a_share(limit):
+        share = float(limit) * 100  # type: ignore[arg-type]
+        raise ValueError(f'write "{share:g}%" for that share of the device: {problem}')
     if isinstance(limit, str):
         found = re.fullmatch(
             r"(\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})\s*([A-Z]*|%)", limit.strip().upper()
@@ -46,6 +49,15 @@ def parse_limit(limit: object) -> int | Fraction | None:
         return whole("limit", limit, 0)
     except (TypeError, ValueError) as error:
         raise type(error)(problem) from None
+
+
+def _looks_like_a_share(limit: object) -> bool:
+    """Whether it is a number such as 0.8 or 1.0. Nobody means one byte by the second."""
+    if isinstance(limit, str) and re.fullmatch(r"[01]?\.\d{1,99}", limit.strip()):
+        limit = float(limit)
+    if isinstance(limit, numbers.Integral) or not isinstance(limit, numbers.Real):
+        return False
+    return 0 < float(limit) <= 1
 
 
 def format_bytes(nbytes: float) -> str:
