@@ -44,3 +44,31 @@ def anchor(x):
 def finish(*tensors):
     """Saves each tensor, and gives a loss that depends on every bit of it."""
     return sum(tensor.sin().sum() for tensor in tensors)
+
+
+class Counted:
+    """A function that counts its runs."""
+
+    def __init__(self, function):
+        self.function, self.runs = function, 0
+
+    def __call__(self, *args):
+        self.runs += 1
+        return self.function(*args)
+
+
+def generators(device):
+    return [torch.get_rng_state(), torch.rand(4, device=device)]
+
+
+def assert_same_at_every_limit(program, device):
+    """Each budget runs twice, because its first step differs from the later ones."""
+
+    def with_generators(context):
+        return [*program(context), *generators(device)]
+
+    expected = results_of(with_generators, Plain())
+    for limit, offload in [(None, True), (0, True), (0, False)]:
+        budget = tse.MemoryBudget(limit, offload=offload, min_bytes=0)
+        for _ in range(2):
+            assert_identical(results_of(with_generators, budget), expected)

@@ -171,6 +171,9 @@ class Region:
     @staticmethod
     def for_this_thread() -> Region | None: ...
     def is_nested(self) -> bool: ...
+    def doubt(self) -> tuple[int, str]:
+        """A cause's number in Note [When a region may stay], or 0, and its op if that is known."""
+
     def save_again(self, tensor: Tensor) -> object:
         """What `unpack_hook` takes."""
 
@@ -178,7 +181,12 @@ class FirstRun:
     """Hooks that give each save to the budget as well as to torch's two hooks."""
 
     def __init__(
-        self, region: Region, pack: object, unpack: object, may_stay: Callable[[], bool]
+        self,
+        region: Region,
+        pack: object,
+        unpack: object,
+        generators: tuple[list[Any], list[Any], list[Any]],
+        stops_early: bool,
     ) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *args: object) -> None: ...
@@ -189,5 +197,8 @@ class SecondRun:
     def __init__(self, region: Region, pack: object, unpack: object) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *args: object) -> None: ...
+
+def note_replacement(old: Tensor) -> None:
+    """Tells the regions which have read `old` that a module is about to replace it."""
 
 def innermost_pack_hook() -> Callable[[Any], object]: ...

@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "offload/base/python_calls.h"
 #include "offload/engine/region_runs.h"
+#include "offload/rebuild/generators.h"
 
 namespace tse::python {
 namespace {
@@ -30,18 +31,25 @@ struct FirstRun {
       std::shared_ptr<RegionRuns> of,
       py::object torch_pack,
       py::object torch_unpack,
-      py::object check)
-      : runs(std::move(of)), may_stay(std::move(check)) {
+      const std::tuple<py::list, py::list, py::list>& lists,
+      bool early_stop)
+      : runs(std::move(of)),
+        generators{std::get<0>(lists), std::get<1>(lists), std::get<2>(lists)},
+        stops_early(early_stop) {
     pack = offload::make_callable([runs = runs, torch_pack](auto arguments) {
       const py::handle tensor = arguments.at(0);
       const py::object holder = torch_pack(tensor);
       return py::make_tuple(holder, wrap_save(runs->save(tensor.cast<at::Tensor>())));
     });
-    unpack = offload::make_callable([torch_unpack](auto arguments) {
-      const auto [holder, save] =
+    unpack = offload::make_callable([torch_unpack, generators = generators](auto arguments) {
+      const auto [holder, capsule] =
           py::handle(arguments.at(0)).cast<std::pair<py::object, py::capsule>>();
-      if (auto kept =
-              RegionRuns::read(**save.template get_pointer<std::shared_ptr<Region::Save>>())) {
+      const Region::Save& save = **capsule.template get_pointer<std::shared_ptr<Region::Save>>();
+      const size_t runs_saved = save.region->runs_saved();
+      if (auto kept = RegionRuns::read(save)) {
+        if (save.region->runs_saved() != runs_saved) {
+          generators.set_as_a_second_run_would();
+        }
         return py::cast(std::move(*kept));
       }
       const py::object again = torch_unpack(holder);
@@ -54,7 +62,8 @@ struct FirstRun {
     });
   }
 
-  void enter() const {
+  void enter() {
+    states_before = generators.states();
     compat::push_saved_tensors_hooks(pack, unpack);
     runs->enter_first_run();
   }
@@ -62,12 +71,30 @@ struct FirstRun {
   void exit(const py::args& exception) const {
     compat::remove_saved_tensors_hooks(pack.ptr());
     runs->exit_first_run();
-    runs->close(exception[0].is_none() && may_stay().cast<bool>());
+    offload::Audit& audit = *runs->region().audit;
+    const bool has_returned = exception[0].is_none();
+    if (has_returned && !audit.is_in_doubt() && generators.states() != states_before) {
+      audit.doubt(offload::Doubt::Cause::kDrew);
+    }
+    if (has_returned) {
+      audit.check_stores(stops_early);
+    }
+    runs->close(has_returned);
   }
 
   std::shared_ptr<RegionRuns> runs;
-  py::object pack, unpack, may_stay;
+  py::object pack, unpack;
+  offload::Generators generators;
+  std::string states_before;
+  bool stops_early;
 };
+
+void note_replacement(const at::Tensor& old) {
+  offload::WriteWatch::announce_replacement(offload::storage_under(old));
+  for (const at::Tensor& part : offload::movable_parts(old)) {
+    note_replacement(part);
+  }
+}
 
 struct SecondRun {
   void enter() const {
@@ -92,17 +119,29 @@ void add_regions(PyObject* module) {
   py::class_<RegionRuns, std::shared_ptr<RegionRuns>>(scope, "Region", py::module_local())
       .def_static("for_this_thread", &RegionRuns::for_this_thread)
       .def("is_nested", &RegionRuns::is_nested)
+      .def(
+          "doubt",
+          [](const RegionRuns& runs) {
+            return std::pair(int(runs.region().doubt().cause), runs.region().doubt().op);
+          })
       .def("save_again", [](RegionRuns& runs, const at::Tensor& tensor) {
         return offload::Packed::to_python(runs.save_again(tensor));
       });
   py::class_<FirstRun>(scope, "FirstRun", py::module_local())
-      .def(py::init<std::shared_ptr<RegionRuns>, py::object, py::object, py::object>())
+      .def(
+          py::init<
+              std::shared_ptr<RegionRuns>,
+              py::object,
+              py::object,
+              const std::tuple<py::list, py::list, py::list>&,
+              bool>())
       .def("__enter__", &FirstRun::enter)
       .def("__exit__", &FirstRun::exit);
   py::class_<SecondRun>(scope, "SecondRun", py::module_local())
       .def(py::init<std::shared_ptr<RegionRuns>, py::object, py::object>())
       .def("__enter__", &SecondRun::enter)
       .def("__exit__", &SecondRun::exit);
+  scope.def("note_replacement", &note_replacement);
   scope.def("innermost_pack_hook", &compat::innermost_pack_hook);
 }
 

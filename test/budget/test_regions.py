@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint as checkpointing
 
 import torch_storage_ext as tse
-from budget_support import needs_replay, results_of
+from budget_support import Counted, assert_same_at_every_limit, needs_replay, results_of
 from offload_support import (
     Plain,
     assert_identical,
@@ -25,34 +25,6 @@ from offload_support import (
 )
 
 checkpoint = functools.partial(checkpointing.checkpoint, use_reentrant=False)
-
-
-class Counted:
-    """A function that counts its runs."""
-
-    def __init__(self, function):
-        self.function, self.runs = function, 0
-
-    def __call__(self, *args):
-        self.runs += 1
-        return self.function(*args)
-
-
-def generators(device):
-    return [torch.get_rng_state(), torch.rand(4, device=device)]
-
-
-def assert_same_at_every_limit(program, device):
-    """Each budget runs twice, because its first step differs from the later ones."""
-
-    def with_generators(context):
-        return [*program(context), *generators(device)]
-
-    expected = results_of(with_generators, Plain())
-    for limit, offload in [(None, True), (0, True), (0, False)]:
-        budget = tse.MemoryBudget(limit, offload=offload, min_bytes=0)
-        for _ in range(2):
-            assert_identical(results_of(with_generators, budget), expected)
 
 
 def train(context, layer, device, call=checkpoint, between=lambda: None):

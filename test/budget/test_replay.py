@@ -111,6 +111,33 @@ def test_every_listed_op_is_replayed_exactly(dtype, device):
             assert_replayed(name, op, device, dtype)
 
 
+@pytest.mark.skipif(not hasattr(torch, "_fused_rms_norm"), reason="this torch lacks the op")
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_composite_op_is_replayed_where_the_device_has_a_kernel_for_it():
+    """CUDA has one for `nn.RMSNorm`. This gives the CPU one."""
+
+    def kernel(x, shape, weight, eps):
+        torch.autograd._enable_record_function(False)
+        try:
+            scale = x.square().mean(-1, keepdim=True).rsqrt()
+            return x * scale, scale
+        finally:
+            torch.autograd._enable_record_function(True)
+
+    def program(context):
+        x, factor = leaf("cpu", 32, 64).detach(), leaf("cpu", 64)
+        with context:
+            source = anchor(x)
+            loss = (source * factor).sum()
+            loss = loss + (torch._fused_rms_norm(source, [64], None, None)[0] * factor).sum()
+            del source
+        return torch.autograd.grad(loss, factor)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_fused_rms_norm", kernel, "CPU")
+        assert_recomputed_as_plain(program, "cpu", at_least_bytes=32 * 64 * 4)
+
+
 def test_convolution_is_not_replayed_where_its_library_may_choose_another_plan(accelerator):
     x = leaf(accelerator, *SHAPE)
     with dropping_budget(accelerator) as budget:

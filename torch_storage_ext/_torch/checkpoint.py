@@ -13,14 +13,19 @@ other kernels and add gradients up in another order.
 import contextlib
 import functools
 import importlib
+import random
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from torch_storage_ext import _C
 from torch_storage_ext._torch.autograd import no_dispatch
@@ -58,7 +63,10 @@ def _hooks_for(frame: Any, *args: Any, **kwargs: Any) -> Any:
         _run_again, region, frame.recompute_fn, frame.metadata_fn
     )
     frame.metadata_fn = functools.partial(_metadata_of, frame.metadata_fn)
-    return _C.FirstRun(region, theirs.pack_hook, theirs.unpack_hook, _watch_generators(settings))
+    _watch_replacements()
+    return _C.FirstRun(
+        region, theirs.pack_hook, theirs.unpack_hook, _generators(settings), bool(frame.early_stop)
+    )
 
 
 def _closure_of(function: Any) -> dict[str, Any]:
@@ -84,31 +92,77 @@ def _survive_detaching(arguments: tuple[Any, ...]) -> bool:
     return are_bare and len(set(map(id, tensors))) == len(tensors)
 
 
-def _watch_generators(settings: dict[str, Any]) -> Callable[[], bool]:
-    """Returns a check that nothing has drawn from the generators that torch will not put back."""
+@functools.cache
+def _watch_replacements() -> None:
+    """A module's tensor may be replaced at any time before backward, so these hooks stay."""
+    register_module_buffer_registration_hook(_before_registration)
+    register_module_parameter_registration_hook(_before_registration)
+
+
+def _before_registration(module: Module, name: str, new: Tensor | None) -> None:
+    if not torch.compiler.is_compiling():
+        old = module._buffers.get(name, module._parameters.get(name))
+        if isinstance(old, Tensor) and old is not new:
+            _C.note_replacement(old)
+
+
+def _generators(settings: dict[str, Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The three lists of csrc/offload/rebuild/generators.h."""
+    python = random.random.__self__  # type: ignore[attr-defined]
+    getters: list[Any] = [functools.partial(getattr, python, "gauss_next")]
+    objects, restored = [python], []
+    if numpy := _numpy_generator():
+        objects += [numpy, numpy._bit_generator]
     preserves = settings.get("preserve_rng_state", False)
-    getters: list[Callable[[], Tensor]] = [] if preserves else [torch.get_rng_state]
-    if torch.accelerator.is_available():
-        device = torch.get_device_module()
-        # torch puts back those of the devices that the positional arguments are on.
-        index = device.current_device() if hasattr(device, "current_device") else 0
-        if not (preserves and index in settings.get("fwd_devices", ())) and getattr(
-            device, "_initialized", True
-        ):
-            getters.append(device.get_rng_state)
+    if not preserves:
+        getters.append(torch.default_generator.get_state)
+    # torch puts back those of the devices that the positional arguments are on.
+    devices = settings.get("fwd_devices", ()) if preserves else ()
+    for index, generator in enumerate(_device_generators()):
+        if index in devices:
+            restored.append(generator)
+        else:
+            getters.append(generator.get_state)
+    return getters, objects, restored
 
-    def states() -> list[Tensor]:
-        with no_dispatch():
-            return [get() for get in getters]
 
-    before = states()
+@functools.cache
+def _numpy_generator() -> Any:
+    try:
+        return importlib.import_module("numpy.random").random.__self__
+    except ImportError:
+        return None
+
+
+@functools.cache
+def _accelerator() -> Any:
+    return torch.get_device_module() if torch.accelerator.is_available() else None
+
+
+def _device_generators() -> Sequence[Any]:
+    device = _accelerator()
+    if hasattr(device, "default_generators"):  # There are none until the device is initialized.
+        return device.default_generators  # type: ignore[no-any-return]
+    if not (hasattr(device, "get_rng_state") and getattr(device, "_initialized", True)):
+        return ()
+    return [_DeviceGenerator(device, index) for index in range(device.device_count())]
+
+
+class _DeviceGenerator(NamedTuple):
+    """Stands for a generator that the device's module does not hand out."""
+
+    module: Any
+    device: int
 
     @outside_dynamo
-    def are_unchanged() -> bool:
+    def get_state(self) -> Tensor:
         with no_dispatch():
-            return all(map(torch.equal, before, states()))
+            return self.module.get_rng_state(self.device)  # type: ignore[no-any-return]
 
-    return are_unchanged
+    @outside_dynamo
+    def set_state(self, state: Tensor) -> None:
+        with no_dispatch():
+            self.module.set_rng_state(state, self.device)
 
 
 class _StandIn:

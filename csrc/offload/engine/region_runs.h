@@ -17,6 +17,10 @@ class RegionRuns {
     return region_->is_nested();
   }
 
+  Region& region() const {
+    return *region_;
+  }
+
   void enter_first_run();
   std::shared_ptr<Region::Save> save(const at::Tensor& tensor);
   void exit_first_run();

@@ -17,13 +17,19 @@ bool are_same(const at::Generator& one, const at::Generator& other) {
   return one.get_state().equal(other.get_state());
 }
 
-void set_to(at::Generator generator, const at::Generator& copy) {
+// Setting the state or the offset of CUDA's generator would make cuDNN's recurrent layers draw a
+// new seed for their dropout. So there it is lent another state object, and gets its own back.
+at::Generator state_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
-  // Setting CUDA's whole state would also make cuDNN's recurrent layers draw a new seed.
-  if (generator.device().is_cuda() && generator.current_seed() == copy.current_seed()) {
-    generator.set_offset(copy.get_offset());
+  return generator.device().is_cuda() ? generator.graphsafe_get_state() : generator.clone();
+}
+
+void set_to(at::Generator generator, const at::Generator& state) {
+  const std::scoped_lock lock(generator.mutex());
+  if (generator.device().is_cuda()) {
+    generator.graphsafe_set_state(state);
   } else {
-    generator.set_state(copy.get_state());
+    generator.set_state(state.get_state());
   }
 }
 
@@ -80,10 +86,10 @@ void Draw::replay(const c10::OperatorHandle& op, c10::Stack& stack) const {
   // This op takes no generator, so it borrows the device's, as torch's checkpointing does.
   const c10::Stack arguments = stack;
   const auto gives_it_back =
-      c10::make_scope_exit([&, now = copy_of(source_)] { set_to(source_, now); });
+      c10::make_scope_exit([&, now = state_of(source_)] { set_to(source_, now); });
   constexpr int kTries = 8;
   for (int tries = 0; tries < kTries; ++tries) {
-    set_to(source_, before_);
+    set_to(source_, before_.clone());
     op.callBoxed(stack = arguments);
     if (are_same(copy_of(source_), after_)) {
       return;

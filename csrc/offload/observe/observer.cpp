@@ -1,5 +1,7 @@
 #include "observer.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
@@ -94,14 +96,90 @@ bool is_observing() {
          compat::backward_pass_id() == observed.listeners.back().pass_id;
 }
 
-template <typename Visit>
-void for_each_auditor(Visit visit) {
-  for (size_t i = 0; observed.auditors > 0 && i < observed.listeners.size(); ++i) {
+// Null if there is none.
+CallAuditor* innermost_auditor() {
+  for (size_t i = observed.auditors > 0 ? observed.listeners.size() : 0; i-- > 0;) {
     if (const Subscription& each = observed.listeners[i];
         each.auditor && each.pass_id == compat::backward_pass_id()) {
-      visit(*each.auditor);
+      return each.auditor.get();
     }
   }
+  return nullptr;
+}
+
+// The auditor that a result would be news to, if it went to the program now.
+CallAuditor* auditor_of_the_program() {
+  const bool is_outermost = observed.auditors > 0 && observed.inside == Inside::kNothing;
+  return is_outermost && is_observing() ? innermost_auditor() : nullptr;
+}
+
+void show_new_tensors(const OpInfo* op, c10::ArrayRef<c10::IValue> outputs, CallAuditor& auditor) {
+  if (op) {
+    outputs = top_of(outputs, op->handle.schema().returns().size());
+  }
+  if (!op || op->written_arguments.empty()) {
+    for_each_tensor(outputs, [&](const at::Tensor& tensor) { auditor.on_new_tensor(tensor); });
+  }
+}
+
+// The profiler's callbacks do not show a custom Function's results, so we wrap `apply`.
+PyCFunction torch_apply = nullptr;
+
+PyObject* show_function_results(PyObject* results) {
+  if (CallAuditor* auditor = results ? auditor_of_the_program() : nullptr) {
+    const bool is_tuple = PyTuple_Check(results);
+    for (Py_ssize_t i = 0; i < (is_tuple ? PyTuple_GET_SIZE(results) : 1); ++i) {
+      if (PyObject* each = is_tuple ? PyTuple_GET_ITEM(results, i) : results;
+          THPVariable_Check(each)) {
+        auditor->on_new_tensor(THPVariable_Unpack(each));
+      }
+    }
+  }
+  return results;
+}
+
+template <typename To, typename From>
+To as_function(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
+PyObject* apply_by_position(PyObject* function, PyObject* args) {
+  return show_function_results(torch_apply(function, args));
+}
+
+PyObject* apply_with_keywords(PyObject* function, PyObject* args, PyObject* kwargs) {
+  return show_function_results(
+      as_function<PyCFunctionWithKeywords>(torch_apply)(function, args, kwargs));
+}
+
+void wrap_function_apply() {
+  constexpr int kFlags = METH_CLASS | METH_VARARGS;
+  if (static bool is_wrapped = false; !std::exchange(is_wrapped, true) &&
+                                      !(torch_apply = compat::replace_method(
+                                            "_FunctionBase", "apply", kFlags, apply_by_position))) {
+    torch_apply = compat::replace_method(
+        "_FunctionBase",
+        "apply",
+        kFlags | METH_KEYWORDS,
+        as_function<PyCFunction>(apply_with_keywords));
+  }
+}
+
+// Whether the call only leads to other ops, which are observed in its place. A device may have a
+// kernel of its own for a composite op, as CUDA has for `_fused_rms_norm`.
+bool only_calls_others(const OpInfo& op, c10::ArrayRef<c10::IValue> inputs) {
+  if (!op.is_composite || inputs.empty() || !inputs[0].isTensor()) {
+    return op.is_composite;
+  }
+  const auto backend = inputs[0].toTensor().key_set().highestBackendKey();
+  return backend == c10::BackendComponent::InvalidBit ||
+         !op.handle.hasKernelForDispatchKey(
+             c10::toRuntimePerBackendFunctionalityKey(c10::DispatchKey::Dense, backend));
+}
+
+c10::ArrayRef<c10::IValue> inputs_of(const at::RecordFunction& function, const OpInfo* op) {
+  const c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
+  return op ? top_of(inputs, op->handle.schema().arguments().size()) : inputs;
 }
 
 // An accelerator, if one of the tensors is on one.
@@ -135,29 +213,31 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
     return nullptr;
   }
   const OpInfo* op = describe_op(function);
+  const auto inputs = inputs_of(function, op);
+  const bool is_composite = op && only_calls_others(*op, inputs);
   // Autograd announces `aten::detach` a second time, under a name that would count as opaque.
-  if (op ? op->is_composite && op->written_arguments.empty()
+  if (op ? is_composite && op->written_arguments.empty()
          : std::string_view(function.name()) == "detach") {
     return nullptr;
   }
+  CallAuditor* auditor = innermost_auditor();
   // A compiled frame is no call: it runs one graph, and then any Python at all.
   if (!op && std::string_view(function.name()).rfind("Torch-Compiled Region", 0) == 0) {
-    for_each_auditor([](CallAuditor& auditor) { auditor.on_compiled_frame(); });
+    if (auditor) {
+      auditor->on_compiled_frame();
+    }
     return nullptr;
   }
-  c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
-  if (op) {
-    inputs = top_of(inputs, op->handle.schema().arguments().size());
-  }
   const bool is_outermost = observed.inside == Inside::kNothing;
-  for_each_auditor(
-      [&](CallAuditor& auditor) { auditor.on_call(function, op, inputs, is_outermost); });
+  if (auditor) {
+    auditor->on_call(function, op, inputs, is_outermost);
+  }
   if (op && (op->is_view || autocast_will_call_again(*op, inputs))) {
     return nullptr;
   }
 
   auto context = std::make_unique<CallContext>();
-  const bool is_opaque = !op || op->is_composite || !runs_plainly(inputs);
+  const bool is_opaque = !op || is_composite || !runs_plainly(inputs);
   context->op = op;
   context->is_reported = is_outermost && at::GradMode::is_enabled();
   if (context->is_reported) {
@@ -177,7 +257,15 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& function)
 }
 
 void on_return(const at::RecordFunction& function, at::ObserverContext* untyped) {
-  if (untyped == nullptr || static_cast<CallContext*>(untyped)->thread != &observed) {
+  if (untyped == nullptr) {
+    CallAuditor* auditor = auditor_of_the_program();
+    if (const OpInfo* op = auditor ? describe_op(function) : nullptr;
+        op && op->is_view && !op->is_composite) {
+      show_new_tensors(op, function.outputs(), *auditor);
+    }
+    return;
+  }
+  if (static_cast<CallContext*>(untyped)->thread != &observed) {
     return;
   }
   auto& context = static_cast<CallContext&>(*untyped);
@@ -187,7 +275,12 @@ void on_return(const at::RecordFunction& function, at::ObserverContext* untyped)
   if (context.op) {
     outputs = top_of(outputs, context.op->handle.schema().returns().size());
   }
-  for_each_auditor([&](CallAuditor& auditor) { auditor.on_results(outputs); });
+  if (CallAuditor* auditor = innermost_auditor()) {
+    auditor->on_results(outputs);
+    if (context.outer == Inside::kNothing) {
+      show_new_tensors(context.op, outputs, *auditor);
+    }
+  }
   const bool shows_results = context.call.op || !context.is_reported;
   const auto device = device_among(shows_results ? outputs : c10::ArrayRef(context.call.inputs));
   if (!context.is_reported && (!device || device->is_cpu())) {
@@ -210,12 +303,43 @@ void on_return(const at::RecordFunction& function, at::ObserverContext* untyped)
 }
 
 std::unique_ptr<at::ObserverContext> on_range_begun(const at::RecordFunction& range) {
-  for_each_auditor([&](CallAuditor& auditor) { auditor.on_range(range.name(), /*begins=*/true); });
+  if (CallAuditor* auditor = innermost_auditor()) {
+    auditor->on_range(range.name(), /*begins=*/true);
+  }
   return nullptr;
 }
 
 void on_range_ended(const at::RecordFunction& range, at::ObserverContext* /*context*/) {
-  for_each_auditor([&](CallAuditor& auditor) { auditor.on_range(range.name(), /*begins=*/false); });
+  if (CallAuditor* auditor = innermost_auditor()) {
+    auditor->on_range(range.name(), /*begins=*/false);
+  }
+}
+
+struct UnobservedOp final : at::ObserverContext {
+  const Intent outer_intent = exchange_intent(Intent::kTouch);
+};
+
+thread_local const at::ObserverContext* outermost_unobserved_op = nullptr;
+
+std::unique_ptr<at::ObserverContext> on_unobserved_call(const at::RecordFunction& function) {
+  if (is_observing() || OwnOps::are_running() || function.isAsync()) {
+    return nullptr;
+  }
+  const OpInfo* op = describe_op(function);
+  if ((op && op->is_view) || !announce_declared_writes(function, op, inputs_of(function, op)) ||
+      outermost_unobserved_op != nullptr) {
+    return nullptr;
+  }
+  auto context = std::make_unique<UnobservedOp>();
+  outermost_unobserved_op = context.get();
+  return context;
+}
+
+void on_unobserved_return(const at::RecordFunction& /*function*/, at::ObserverContext* context) {
+  if (context != nullptr && context == outermost_unobserved_op) {
+    outermost_unobserved_op = nullptr;
+    exchange_intent(static_cast<UnobservedOp*>(context)->outer_intent);
+  }
 }
 
 struct ObservedNode {
@@ -248,6 +372,7 @@ void start_observing(
             .scopes({at::RecordScope::FUNCTION}));
   }
   if (auditor && observed.auditors++ == 0) {
+    wrap_function_apply();
     observed.range_callback = at::addThreadLocalCallback(
         at::RecordFunctionCallback(on_range_begun, on_range_ended)
             .scopes({at::RecordScope::USER_SCOPE}));
@@ -288,6 +413,12 @@ void observe_this_node(const std::shared_ptr<OpListener>& listener) {
             .needsOutputs(true)
             .scopes({at::RecordScope::FUNCTION}));
   }
+}
+
+std::shared_ptr<void> watch_unobserved_ops() {
+  static auto* lease = new std::weak_ptr<void>;
+  return compat::share_global_callback(
+      *lease, at::RecordFunctionCallback(on_unobserved_call, on_unobserved_return));
 }
 
 bool listener_gets_saves() {

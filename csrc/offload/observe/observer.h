@@ -14,11 +14,13 @@ namespace tse::offload {
 struct OpInfo {
   c10::OperatorHandle handle;
   bool is_view = false;
-  bool is_composite = false;  // It only calls other ops, which are observed in its place.
+  bool is_composite = false;  // It only calls other ops, unless the device has a kernel for it.
   bool is_in_place = false;   // It writes to its first argument and to no other.
   c10::SmallVector<size_t, 1> written_arguments;
   // For batch norm, the argument `training`. If it is true, the two before it are written to.
   std::optional<size_t> training_argument;
+  // For a library's recurrent layer, the argument `dropout`, which has a random state of its own.
+  std::optional<size_t> recurrent_dropout_argument;
 
   bool is_replayable =
       false;  // It gives the same bits each time, from the same numbers if it draws.
@@ -28,6 +30,11 @@ struct OpInfo {
 
 // The first call with a name must come from the callback of that op. Null outside ATen.
 const OpInfo* describe_op(const at::RecordFunction& call);
+
+// Tells the write watches of what the call declares that it writes. `op` is null outside ATen. The
+// result is false for a call that is no op, such as a custom Function. This needs no GIL.
+bool announce_declared_writes(
+    const at::RecordFunction& call, const OpInfo* op, c10::ArrayRef<c10::IValue> inputs);
 
 // An outermost call that has just returned.
 struct OpCall {
@@ -63,7 +70,7 @@ class OpListener {
   virtual void on_inner_op(c10::Device device) = 0;
 };
 
-// Sees every call while it is subscribed, at any depth. It may be called without the GIL.
+// The innermost of these sees every call, at any depth. It may be called without the GIL.
 class CallAuditor {
  public:
   virtual ~CallAuditor() = default;
@@ -74,6 +81,8 @@ class CallAuditor {
       c10::ArrayRef<c10::IValue> inputs,
       bool is_outermost) = 0;
   virtual void on_results(c10::ArrayRef<c10::IValue> results) = 0;
+  // A new tensor goes to the program: an op's result, a view, or a custom Function's result.
+  virtual void on_new_tensor(const at::Tensor& tensor) = 0;
   virtual void on_compiled_frame() = 0;
   // A range of `torch.profiler.record_function` begins or ends.
   virtual void on_range(std::string_view name, bool begins) = 0;
@@ -89,6 +98,10 @@ void stop_observing(const OpListener* listener, const CallAuditor* auditor = nul
 // Calls `on_inner_op` for the ops of the backward node that is running.
 void observe_this_node(const std::shared_ptr<OpListener>& listener);
 
+// Many kernels ask for a writable address only to read. While the result lives, an op that no
+// listener sees, on any thread, counts as writing just what it declares. This needs the GIL.
+std::shared_ptr<void> watch_unobserved_ops();
+
 // Whether a save would go to the innermost listener's hooks now, from outside any op.
 bool listener_gets_saves();
 // Null if this thread is not being observed.
@@ -97,25 +110,5 @@ std::shared_ptr<OpListener> innermost_listener();
 // An error cannot pass through torch's callbacks. It is kept for the thread that it happened on,
 // which must call this at each save, at each read and at the end of its block.
 void rethrow_observer_error();
-
-template <typename Visit>
-void for_each_tensor_in(const c10::IValue& value, Visit visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    for (const auto& item : value.toListRef()) {
-      if (item.isTensor() && item.toTensor().defined()) {
-        visit(item.toTensor());
-      }
-    }
-  }
-}
-
-template <typename Visit>
-void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit visit) {
-  for (const auto& value : values) {
-    for_each_tensor_in(value, visit);
-  }
-}
 
 }  // namespace tse::offload

@@ -1,4 +1,5 @@
 // Which ops may be replayed. See Note [What makes a replay safe].
+#include <mutex>
 #include <unordered_map>
 
 #include "observer.h"
@@ -40,6 +41,9 @@ OpInfo learn_op(const c10::OperatorHandle& handle) {
   const auto mean = schema.argumentIndexWithName("running_mean");
   if (mean && schema.argumentIndexWithName("training") == *mean + 2) {
     op.training_argument = *mean + 2;
+  }
+  if (is_among(name, {"_cudnn_rnn", "miopen_rnn"})) {
+    op.recurrent_dropout_argument = schema.argumentIndexWithName("dropout");
   }
   const bool is_functional = op.written_arguments.empty();
   const bool returns_alias = !schema.returns().empty() && schema.returns()[0].alias_info();
@@ -86,8 +90,42 @@ const OpInfo* describe_op(const at::RecordFunction& call) {
   }
   // Recipes point to these, and may outlive the thread.
   static auto* ops = new std::unordered_map<const char*, OpInfo>;
-  const py::gil_scoped_acquire gil;
-  return seen[name] = &ops->try_emplace(name, learn_op(*handle)).first->second;
+  static auto* mutex = new std::mutex;  // Any thread may come here, and some must not take the GIL.
+  OpInfo learned = learn_op(*handle);
+  const std::scoped_lock lock(*mutex);
+  return seen[name] = &ops->try_emplace(name, std::move(learned)).first->second;
+}
+
+bool announce_declared_writes(
+    const at::RecordFunction& call, const OpInfo* op, c10::ArrayRef<c10::IValue> inputs) {
+  const auto announce = [&](size_t index) {
+    for_each_tensor_in(inputs[index], [](const at::Tensor& tensor) {
+      WriteWatch::announce_write(storage_under(tensor));
+    });
+  };
+  if (op) {
+    std::for_each(op->written_arguments.begin(), op->written_arguments.end(), announce);
+    if (op->training_argument && inputs[*op->training_argument].toBool()) {
+      announce(*op->training_argument - 2);
+      announce(*op->training_argument - 1);
+    }
+    return true;
+  }
+  const auto name = call.operator_name();
+  const auto handle = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  if (!handle || handle->schema().arguments().size() > inputs.size()) {
+    return false;
+  }
+  // A collective that works in place declares nothing, and writes to its first argument.
+  const bool is_collective = name->name.rfind("c10d::", 0) == 0 && name->name.back() == '_';
+  const auto& arguments = handle->schema().arguments();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const auto* alias = arguments[i].alias_info();
+    if ((alias != nullptr && alias->isWrite()) || (is_collective && i == 0)) {
+      announce(inputs.size() - arguments.size() + i);
+    }
+  }
+  return true;
 }
 
 }  // namespace tse::offload

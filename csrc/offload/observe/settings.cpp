@@ -132,17 +132,30 @@ NumericSettings NumericSettings::now(c10::Device device, bool uses_a_library) {
 }
 
 Surroundings Surroundings::now(c10::Device device) {
-  const auto& context = at::globalContext();
+  auto& context = at::globalContext();
+  size_t attention_order = 0;
+  for (const auto backend : context.sDPPriorityOrder()) {
+    attention_order = attention_order * 16 + size_t(backend);
+  }
   return {
       NumericSettings::now(device, /*uses_a_library=*/true),
       {context.userEnabledFlashSDP(),
        context.userEnabledMemEfficientSDP(),
        context.userEnabledMathSDP(),
        context.userEnabledCuDNNSDP(),
+       context.userEnabledOverrideableSDP(),
+       context.allowFP16BF16ReductionMathSDP(),
+       attention_order,
        context.userEnabledCuDNN(),
        context.deterministicCuDNN(),
+       context.benchmarkCuDNN(),
+       compat::float32_precisions(),
+       size_t(context.allowFP16ReductionCuBLAS()),
+       size_t(context.allowBF16ReductionCuBLAS()),
+       device.is_cpu() ? 0 : size_t(context.blasPreferredBackend()),
+       size_t(context.linalgPreferredBackend()),
        // If the loss is of a subclass, its `backward` turns this off for all subclasses.
-       int(at::impl::PythonTorchFunctionTLS::get_disabled_state())}};
+       size_t(at::impl::PythonTorchFunctionTLS::get_disabled_state())}};
 }
 
 UnderSettings::UnderSettings(const NumericSettings& wanted) {

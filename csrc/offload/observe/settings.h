@@ -24,7 +24,7 @@ struct Surroundings {
   }
 
   NumericSettings numeric;
-  std::array<int, 7> switches;
+  std::array<size_t, 16> switches;
 };
 
 // Puts back, while it lives, those of the settings that have changed. Most of them belong to the

@@ -1,14 +1,78 @@
 #include "region.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include "lineage.h"
 
 namespace tse::offload {
+namespace {
+
+using Cause = Doubt::Cause;
+
+ska::flat_hash_set<Region*>& live_regions() {
+  static auto* regions = new ska::flat_hash_set<Region*>;
+  return *regions;
+}
+
+PyCFunction torch_use_count = nullptr;
+
+}  // namespace
+
+Region::Region(std::shared_ptr<Region> outer)
+    : audit(std::make_shared<Audit>(outer ? outer->audit.get() : nullptr)),
+      outer_(std::move(outer)) {
+  if (static bool is_wrapped = false; !std::exchange(is_wrapped, true)) {
+    torch_use_count =
+        compat::replace_method("TensorBase", "_use_count", METH_NOARGS, count_uses_for_a_swap);
+  }
+  live_regions().insert(this);
+}
+
+Region::~Region() {
+  live_regions().erase(this);
+}
+
+// `torch.utils.swap_tensors` refuses a tensor that anybody else refers to, and checkpointing alone
+// would not. It begins by counting the uses, and that is when the regions let go.
+PyObject* Region::count_uses_for_a_swap(PyObject* object, PyObject* unused) {
+  HANDLE_TH_ERRORS
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  if (compat::caller_is_named("check_use_count") &&
+      tensor.use_count() + tensor.weak_use_count() > 2) {
+    std::vector<std::shared_ptr<Region>> holders;
+    for (Region* region : live_regions()) {
+      if (region->holds(tensor)) {
+        holders.push_back(region->shared_from_this());
+      }
+    }
+    for (const auto& region : holders) {
+      region->audit->doubt(Cause::kInputChanged);
+      region->audit->drop_references();
+      region->drop();
+    }
+  }
+  return torch_use_count(object, unused);
+  END_HANDLE_TH_ERRORS
+}
+
+bool Region::holds(const at::Tensor& tensor) const {
+  if (is_open_ && !audit->is_of_this_thread()) {
+    return false;  // That thread adds to the audit without the GIL.
+  }
+  return audit->refers_to(*tensor.unsafeGetTensorImpl()) ||
+         std::any_of(saves_.begin(), saves_.end(), [&](const auto& each) {
+           const auto save = each.lock();
+           const at::Tensor* saved = save && save->kept ? &save->kept->peek() : nullptr;
+           return saved &&
+                  (saved->is_same(tensor) || (saved->is_view() && saved->_base().is_same(tensor)));
+         });
+}
 
 void Region::belong_to(const std::shared_ptr<Ledger>& ledger) {
   if (!ledger_) {
     ledger_ = ledger;
   } else if (ledger_ != ledger) {
-    audit->doubt();
+    audit->doubt(Cause::kTwoDevices);
   }
 }
 
@@ -39,10 +103,10 @@ std::shared_ptr<Region::Save> Region::add(
     const at::Tensor& tensor, Origin origin, std::shared_ptr<SavedTensor> kept) {
   origins_.push_back(origin);
   auto save = std::make_shared<Save>(Save{shared_from_this()});
+  audit->note_save(tensor);
   if (!kept || is_dropped_) {
     return save;
   }
-  audit->note_save(tensor);
   const Records records = kept->records();
   for (const auto& record : records) {
     if (!audit->is_from_outside(record->storage()) &&
@@ -78,8 +142,19 @@ void Region::close() {
           Ledger::Occasion{origins_.back().forward_seconds, rebuilt_bytes_});
     }
   }
-  if (!is_dropped_ && !may_stay()) {
+  if (!audit->is_in_doubt() && has_changed()) {
+    audit->doubt(Cause::kWrote, audit->first_writer());
+  }
+  if (outer_ && outer_->audit->is_in_doubt()) {
+    audit->doubt(Cause::kOuterRegion);
+  } else if (outer_ && audit->is_in_doubt()) {
+    outer_->audit->doubt(doubt().cause, doubt().op);
+  }
+  if (audit->is_in_doubt()) {
     drop();
+  } else if (!is_dropped_ && (audit->has_custom_calls() || WriteWatch::has_met_an_unseen_op())) {
+    // It slows every op a little, so it is only for where a kernel is likely to be misjudged.
+    ops_watch_ = watch_unobserved_ops();
   }
 }
 
@@ -100,12 +175,16 @@ Records Region::own_records() const {
   return records;
 }
 
-bool Region::may_stay() {
-  const Records own = own_records();
-  audit->check_inputs([&](const Record& record) {
-    const auto is_it = [&](const auto& each) { return each.get() == &record; };
-    return record.state() != State::kShared && std::any_of(own.begin(), own.end(), is_it);
-  });
+bool Region::has_changed() const {
+  ska::flat_hash_set<const Record*> only_ours;
+  for (const auto& record : own_records()) {
+    if (record->state() != State::kShared) {
+      only_ours.insert(record.get());
+    }
+  }
+  if (audit->inputs_have_changed([&](const Record& each) { return only_ours.count(&each) > 0; })) {
+    return true;
+  }
   ska::flat_hash_map<c10::TensorImpl*, size_t> loose;
   for (const auto& each : saves_) {
     const auto save = each.lock();
@@ -120,15 +199,29 @@ bool Region::may_stay() {
             *tensor.unsafeGetTensorImpl(), ++loose[tensor.unsafeGetTensorImpl()]) &&
         compat::is_held_only_by(*storage_under(tensor).unsafeGetStorageImpl(), 1);
     if (is_replaced || save->kept->was_modified() || save->watch.was_written()) {
-      audit->doubt();
+      return true;
     }
   }
-  return !audit->is_in_doubt() && (!outer_ || outer_->may_stay());
+  return false;
 }
 
-bool Region::is_in_the_same_surroundings() const {
-  return surroundings_ == Surroundings::now(ledger_ ? ledger_->device : c10::kCPU) &&
-         (!outer_ || outer_->is_in_the_same_surroundings());
+bool Region::may_stay(int pass) {
+  // A region runs again once in a pass, however many of those inside it ask for their inputs.
+  if (!audit->is_in_doubt() && (pass < 0 || std::exchange(checked_pass_, pass) != pass)) {
+    if (is_open_) {
+      audit->doubt(Cause::kUnfinished);
+    } else if (is_spent_) {
+      audit->doubt(Cause::kSpent);
+    } else if (has_changed()) {
+      // Its inputs go with the region around it.
+      audit->doubt(outer_ && !outer_->is_kept() ? Cause::kOuterRegion : Cause::kInputChanged);
+    } else if (!(surroundings_ == Surroundings::now(ledger_ ? ledger_->device : c10::kCPU))) {
+      audit->doubt(Cause::kOtherSettings);
+    } else if (outer_ && !outer_->may_stay(pass)) {
+      audit->doubt(Cause::kOuterRegion);
+    }
+  }
+  return !audit->is_in_doubt();
 }
 
 double Region::seconds() const {
@@ -163,6 +256,7 @@ void Region::drop() {
   if (std::exchange(is_dropped_, true)) {
     return;
   }
+  ops_watch_ = nullptr;
   const Records own = own_records();
   // What is held only to rebuild one of them goes too.
   for (const auto& record : with_sources(own)) {
@@ -200,11 +294,12 @@ std::shared_ptr<SavedTensor> Region::read(const Save& save, bool reader_is_trust
   const int pass = compat::backward_pass_id();
   // Each read outside a pass has a second run of its own.
   const bool is_first = pass < 0 || reading_pass_ != pass;
-  if (is_open_ || (is_first && (is_spent_ || !may_stay() || !is_in_the_same_surroundings())) ||
-      !save.kept || save.kept->was_modified()) {
+  if ((is_first && !may_stay(pass)) || !save.kept || save.kept->was_modified()) {
+    audit->doubt(Cause::kInputChanged);
     drop();
     return nullptr;
   }
+  runs_saved_ += is_first;
   reading_pass_ = pass < 0 ? reading_pass_ : pass;
   is_spent_ |= !reader_is_trusted;
   return save.kept;

@@ -31,7 +31,8 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   };
 
   // `outer` is the region whose first run this one is inside, if there is one.
-  explicit Region(std::shared_ptr<Region> outer) : outer_(std::move(outer)) {}
+  explicit Region(std::shared_ptr<Region> outer);
+  ~Region() override;
 
   // The first run. A region is priced on one device, and is dropped if it saves on another too.
   void belong_to(const std::shared_ptr<Ledger>& ledger);
@@ -45,6 +46,10 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   bool is_kept() const {
     return !is_dropped_;
   }
+  // Why it runs again whatever the memory. The cause is `kNone` if only memory can make it.
+  const Doubt& doubt() const {
+    return audit->reason();
+  }
   std::optional<plan::Quote> quote() override;
   void drop() override;
   // Of all that it has made and saved.
@@ -54,6 +59,11 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
 
   // Null if torch has to answer. See Note [When a region may stay].
   std::shared_ptr<SavedTensor> read(const Save& save, bool reader_is_trusted);
+
+  // How many second runs its reads have made needless.
+  size_t runs_saved() const {
+    return runs_saved_;
+  }
 
   // The second run begins. Its time counts as lost for as long as the result lives.
   std::unique_ptr<Listener::Span> begin_second_run();
@@ -71,13 +81,17 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   }
 
   const int64_t number = Record::next_number();
-  const std::shared_ptr<Audit> audit = std::make_shared<Audit>();
+  const std::shared_ptr<Audit> audit;
 
  private:
   // The records that only this region's saves hold.
   Records own_records() const;
-  bool may_stay();
-  bool is_in_the_same_surroundings() const;
+  // Whether anything that it read or saved has been written to or replaced.
+  bool has_changed() const;
+  // Looks for a new doubt, at the point where torch would run it again.
+  bool may_stay(int pass);
+  bool holds(const at::Tensor& tensor) const;
+  static PyObject* count_uses_for_a_swap(PyObject* tensor, PyObject* /*unused*/);
   double seconds() const;
 
   const std::shared_ptr<Region> outer_;
@@ -88,7 +102,9 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   size_t nbytes_ = 0, loose_bytes_ = 0;       // The second are in storages that have no record.
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> counted_;  // During the first run.
   bool is_open_ = true, is_dropped_ = false, is_spent_ = false;
-  std::optional<int> reading_pass_;
+  std::optional<int> reading_pass_, checked_pass_;
+  size_t runs_saved_ = 0;
+  std::shared_ptr<void> ops_watch_;
   std::vector<Ledger::Listing> inputs_;
   const std::shared_ptr<size_t> rebuilt_bytes_ = std::make_shared<size_t>(0);
   std::optional<Ledger::Difference> forgone_;

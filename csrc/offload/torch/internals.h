@@ -49,12 +49,13 @@ bool is_held_only_by(Impl& impl, size_t from_cpp, size_t from_python = 0) {
          size_t(Py_REFCNT(object)) == from_python + TSE_TORCH_AT_LEAST(2, 10);
 }
 
-// The tensor must have a Python object, and be held from C++.
-inline bool is_held_from_python(c10::TensorImpl& tensor) {
+// How many references Python code has to the tensor, which must be alive.
+inline size_t python_references(c10::TensorImpl& tensor) {
+  PyObject* object = python_object_of(tensor);
 #if TSE_TORCH_AT_LEAST(2, 10)
-  return Py_REFCNT(python_object_of(tensor)) > 1;
+  return object ? Py_REFCNT(object) - (c10::raw::intrusive_ptr::use_count(&tensor) > 1) : 0;
 #else
-  return !tensor.pyobj_slot()->owns_pyobj();
+  return object && !tensor.pyobj_slot()->owns_pyobj() ? Py_REFCNT(object) : 0;
 #endif
 }
 
@@ -263,6 +264,22 @@ inline void push_saved_tensors_hooks(py::handle pack_hook, py::handle unpack_hoo
       .attr("_push_saved_tensors_default_hooks")(pack_hook, unpack_hook);
 }
 
+// The callback sees each op and its inputs, on every thread, for as long as anybody holds the
+// result. Calls with the same `lease` share one registration.
+inline std::shared_ptr<void> share_global_callback(
+    std::weak_ptr<void>& lease, at::RecordFunctionCallback callback) {
+  std::shared_ptr<void> held = lease.lock();
+  if (!held) {
+    callback.needsInputs(true).scopes({at::RecordScope::FUNCTION});
+    lease = held = std::shared_ptr<at::CallbackHandle>(
+        new at::CallbackHandle(at::addGlobalCallback(callback)), [](at::CallbackHandle* handle) {
+          at::removeCallback(*handle);
+          delete handle;
+        });
+  }
+  return held;
+}
+
 // -1 outside a backward pass.
 inline int backward_pass_id() {
   return torch::autograd::get_current_graph_task_id();
@@ -297,6 +314,37 @@ inline bool autograd_is_the_caller() {
 // Whether the caller is `torch.utils.checkpoint`, saving or fetching the inputs of a region.
 inline bool checkpoint_is_the_caller() {
   return caller_is_in_module("torch.utils.checkpoint");
+}
+
+// As a region's hooks are taken down: what its function has returned, or None, and how many
+// references to that are the caller's and this pair's.
+inline std::pair<py::object, size_t> result_of_checkpoint() {
+  const py::handle generator(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  const py::object caller = generator ? generator.attr("f_back") : py::object(py::none());
+  const py::object locals = py::getattr(caller, "f_locals", py::dict());
+  // The second is the name in torch.distributed's composable `checkpoint`.
+  const char* name = locals.contains("ret") ? "ret" : "output";
+  // Before Python 3.13, a frame's locals are a copy.
+  return {locals.attr("get")(name), 2 + PyDict_CheckExact(locals.ptr())};
+}
+
+// Makes a native method of one of torch's types call `ours`. Its descriptor stays the same object,
+// so Python sees no change. Returns torch's function, or null if it has none with these flags.
+inline PyCFunction replace_method(const char* type, const char* name, int flags, PyCFunction ours) {
+  const py::object owner = py::module_::import("torch._C").attr(type);
+  PyObject* method =
+      PyDict_GetItemString(reinterpret_cast<PyTypeObject*>(owner.ptr())->tp_dict, name);
+  if (method == nullptr ||
+      !(Py_IS_TYPE(method, &PyMethodDescr_Type) || Py_IS_TYPE(method, &PyClassMethodDescr_Type))) {
+    return nullptr;
+  }
+  PyMethodDef*& definition = reinterpret_cast<PyMethodDescrObject*>(method)->d_method;
+  if (definition->ml_flags != flags) {
+    return nullptr;
+  }
+  const PyMethodDef* theirs = definition;
+  definition = new PyMethodDef{theirs->ml_name, ours, flags, theirs->ml_doc};
+  return theirs->ml_meth;
 }
 
 // Whether the node that is saving the tensor is the one that made it. A pack hook is not told.
@@ -412,6 +460,30 @@ inline bool write_barrier_stands(c10::StorageImpl&) {
 
 inline void clear_write_barrier(c10::StorageImpl&) {}
 #endif
+
+// How float32 products, convolutions and recurrent layers may be rounded, as one number.
+inline size_t float32_precisions() {
+  size_t all = 0;
+#if TSE_TORCH_AT_LEAST(2, 13)
+  for (const auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
+    for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
+      all = all * 8 + size_t(at::globalContext().float32Precision(backend, op));
+    }
+  }
+#elif TSE_TORCH_AT_LEAST(2, 9)
+  // The C++ form of this getter differs between these versions, and the older getters may throw.
+  const py::object get = py::module_::import("torch._C").attr("_get_fp32_precision_getter");
+  for (const char* backend : {"cuda", "mkldnn"}) {
+    for (const char* op : {"matmul", "conv", "rnn"}) {
+      all = all * 31 + size_t(py::hash(get(backend, op)));
+    }
+  }
+#else
+  all = 2 * size_t(at::globalContext().float32MatmulPrecision()) +
+        at::globalContext().allowTF32CuDNN();
+#endif
+  return all;
+}
 
 // Whether this thread is in the kernel of an ATen op.
 inline bool is_inside_a_kernel() {

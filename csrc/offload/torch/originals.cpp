@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "function_contexts.h"
 #include "internals.h"
 #include "offload/base/python_calls.h"
 
@@ -117,6 +118,7 @@ void wrap_readers_of_saved_tensors() {
   if (std::exchange(are_wrapped, true)) {  // The import may have let another thread in.
     return;
   }
+  watch_function_contexts();
   wrap_attribute(native.attr("_FunctionBase").attr("saved_tensors"));
   wrap_attribute(native.attr("_FunctionBase").attr("saved_variables"));
   for (const auto& [node_name, node] : py::dict(native.attr("_functions").attr("__dict__"))) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 namespace tse::offload {
 
@@ -56,5 +57,25 @@ inline const c10::Storage& storage_under(const at::Tensor& tensor) {
 
 // The first byte of its storage that a plain dense tensor uses, and the end of the last.
 std::pair<size_t, size_t> byte_range(const c10::TensorImpl& tensor);
+
+template <typename Visit>
+void for_each_tensor_in(const c10::IValue& value, Visit visit) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    visit(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    for (const auto& item : value.toListRef()) {
+      if (item.isTensor() && item.toTensor().defined()) {
+        visit(item.toTensor());
+      }
+    }
+  }
+}
+
+template <typename Visit>
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit visit) {
+  for (const auto& value : values) {
+    for_each_tensor_in(value, visit);
+  }
+}
 
 }  // namespace tse::offload

@@ -33,6 +33,7 @@ struct WatchedStorage : std::enable_shared_from_this<WatchedStorage> {
   const c10::weak_intrusive_ptr<c10::StorageImpl> weak;
   c10::StorageImpl& impl;
   uint64_t touches = 0, writes = 0;  // Each write is also a touch.
+  uint64_t replacements = 0;
   bool has_barrier = false;
   bool is_excused = false;  // A pure op has taken the barrier down, and will put it back.
   bool is_needed = false, was_freed = false;
@@ -49,7 +50,7 @@ struct AllWatched {
   std::recursive_mutex mutex;
   ska::flat_hash_map<const c10::StorageImpl*, WatchedStorage*> by_storage;
   WatchedList touched;
-  std::atomic<bool> has_touched = false;
+  std::atomic<bool> has_touched = false, has_met_an_unseen_op = false;
   std::atomic<int64_t> frees = 0;
   std::atomic<void (*)(const c10::StorageImpl&)> listener = nullptr;
 };
@@ -103,7 +104,11 @@ Intent intent_in_backward() {
 
 void on_barrier(c10::StorageImpl* storage) {
   if (const auto watched = find_watched(storage)) {
-    watched->before_change(thread_intent == Intent::kWrite ? intent_in_backward() : thread_intent);
+    const Intent intent = thread_intent == Intent::kWrite ? intent_in_backward() : thread_intent;
+    if (intent == Intent::kWrite) {
+      all_watched().has_met_an_unseen_op = true;
+    }
+    watched->before_change(intent);
   }
 }
 
@@ -121,18 +126,6 @@ PyObject* resize_watched(PyObject* self, PyObject* size) {
   }
   return torch_resize(self, size);
   END_HANDLE_TH_ERRORS
-}
-
-// The descriptor stays the same object, and calls ours in place of torch's function.
-void wrap_resize() {
-  const py::gil_scoped_acquire gil;
-  const py::object method = py::module_::import("torch._C").attr("StorageBase").attr("resize_");
-  if (torch_resize == nullptr && Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type)) {
-    PyMethodDef*& definition = reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
-    TORCH_INTERNAL_ASSERT(definition->ml_flags == METH_O);
-    torch_resize = definition->ml_meth;
-    definition = new PyMethodDef{definition->ml_name, resize_watched, METH_O, definition->ml_doc};
-  }
 }
 
 void lazy_clone_watched(
@@ -153,7 +146,8 @@ void lazy_clone_watched(
 void wrap_ways_round_the_barrier() {
   static std::atomic<bool> are_wrapped = false;
   if (!are_wrapped && !are_wrapped.exchange(true)) {
-    wrap_resize();
+    const py::gil_scoped_acquire gil;
+    torch_resize = compat::replace_method("StorageBase", "resize_", METH_O, resize_watched);
     if (compat::kHasWriteBarrier) {
       auto* library = new torch::Library(
           torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
@@ -249,6 +243,7 @@ WriteWatch::WriteWatch(const c10::Storage& storage) {
   }
   touches_ = watched_->touches;
   writes_ = watched_->writes;
+  replacements_ = watched_->replacements;
 }
 
 void WriteWatch::announce_write(const c10::Storage& storage) {
@@ -259,6 +254,17 @@ void WriteWatch::announce_write(const c10::Storage& storage) {
 
 void WriteWatch::set_listener(void (*listener)(const c10::StorageImpl&)) {
   all_watched().listener = listener;
+}
+
+void WriteWatch::announce_replacement(const c10::Storage& storage) {
+  if (const auto watched = find_watched(storage.unsafeGetStorageImpl())) {
+    const WatchLock lock(all_watched().mutex);
+    ++watched->replacements;
+  }
+}
+
+bool WriteWatch::has_met_an_unseen_op() {
+  return all_watched().has_met_an_unseen_op;
 }
 
 bool WriteWatch::is_watched(const c10::Storage& storage) {
@@ -305,6 +311,11 @@ bool WriteWatch::is_untouched() const {
 bool WriteWatch::was_written() const {
   const WatchLock lock(all_watched().mutex);
   return watched_ && watched_->writes != writes_ && !watched_->was_freed;
+}
+
+bool WriteWatch::was_replaced() const {
+  const WatchLock lock(all_watched().mutex);
+  return watched_ && watched_->replacements != replacements_ && !watched_->was_freed;
 }
 
 void WriteWatch::mark_as_needed() {

@@ -55,6 +55,10 @@ class WriteWatch {
   // makes it and with no lock held. There is one listener, and it may give the storage other
   // memory.
   static void set_listener(void (*listener)(const c10::StorageImpl&));
+  // Says that a module is about to take another tensor in place of one on the storage.
+  static void announce_replacement(const c10::Storage& storage);
+  // Whether a request for an address has ever counted as a write only because no op was known.
+  static bool has_met_an_unseen_op();
   // Whether one of the storage's weak references is ours.
   static bool is_watched(const c10::Storage& storage);
   // Sets again the barriers that backward's kernels have taken down.
@@ -70,6 +74,7 @@ class WriteWatch {
   bool is_untouched() const;
   // Whether a write has been seen. One that refills a freed storage is taken to restore it.
   bool was_written() const;
+  bool was_replaced() const;
 
   // Says that `preserve` may be called.
   void mark_as_needed();
@@ -79,7 +84,7 @@ class WriteWatch {
 
  private:
   std::shared_ptr<struct WatchedStorage> watched_;
-  uint64_t touches_ = 0, writes_ = 0;
+  uint64_t touches_ = 0, writes_ = 0, replacements_ = 0;
 };
 
 }  // namespace tse::offload

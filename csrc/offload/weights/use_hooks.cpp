@@ -60,14 +60,7 @@ void on_any_write(const c10::StorageImpl& storage) {
 
 std::shared_ptr<void> hook_ops() {
   static auto* current = new std::weak_ptr<void>;
-  auto hook = current->lock();
-  if (!hook) {
-    const auto callback =
-        at::RecordFunctionCallback(on_any_op).needsInputs(true).scopes({at::RecordScope::FUNCTION});
-    *current = hook = std::shared_ptr<void>(
-        current, [handle = at::addGlobalCallback(callback)](void*) { at::removeCallback(handle); });
-  }
-  return hook;
+  return compat::share_global_callback(*current, at::RecordFunctionCallback(on_any_op));
 }
 
 void hook_writes() {
