@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from subclass.kinds import Book, Mine, values
+from subclass.kinds import Book, Mine, Rows, values
 from torch_storage_ext.testing import check_subclass
 
 
@@ -14,7 +14,7 @@ def test_the_whole_database_shows_no_difference():
     assert report.checked > 4500
     assert report.values_unread == 0
     # What follows is torch's doing. The tests below have the evidence.
-    raising, mishandling_out = {"tensor_split"}, {"linalg.matrix_rank"}
+    raising, mishandling_out = {"tensor_split"}, set()
     if torch.__version__ < "2.7":
         raising |= {"nanmean"}
         mishandling_out |= {"fft.hfft2", "fft.hfftn", "fft.ihfft2", "fft.ihfftn"}
@@ -52,7 +52,20 @@ def test_torch_reads_the_indices_of_tensor_split_before_it_dispatches():
     assert [values(part) for part in torch.tensor_split(w, indices.inner)] == [[1], [1, 1], [1]]
 
 
-def test_torch_never_writes_the_out_of_matrix_rank_for_a_subclass():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("wrap", [Mine, Book, Rows.of])
+def test_matrix_rank_of_a_wrapper_writes_its_out(wrap, mode):
+    half = torch.tensor(0.5)
+    for tolerance in [{}, {"atol": half}, {"tol": 0.5}, {"tol": half}]:
+        with mode():
+            out = torch.empty(0, dtype=torch.int32)
+            assert torch.linalg.matrix_rank(wrap(torch.eye(3)), **tolerance, out=out) is out
+        assert out.tolist() == 3
+    with pytest.raises(RuntimeError, match="be able to hold integers"):
+        torch.linalg.matrix_rank(wrap(torch.eye(3)), out=torch.tensor(False))
+
+
+def test_torch_never_writes_the_out_of_matrix_rank_for_other_subclasses():
     out = torch.tensor(7)
     with Recorder() as recorder:
         torch.linalg.matrix_rank(torch.eye(2), out=out)

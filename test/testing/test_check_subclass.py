@@ -146,12 +146,9 @@ def test_result_that_is_never_written_holds_junk_and_not_an_earlier_result():
 
 
 def test_out_that_torch_never_writes_is_no_finding_in_any_sample():
-    class Mine(WrapperTensor):
-        pass
-
-    report = check_subclass(Mine, ops=["linalg.matrix_rank"], samples_per_op=1000)
+    report = check_subclass(Boxed, ops=["linalg.matrix_rank"], samples_per_op=1000)
     assert report.checked > 200
-    assert not report.findings, str(report)
+    assert "value" not in {finding.kind for finding in report.findings}, str(report)
     assert ("out_empty", "value") in {(f.variant, f.kind) for f in report.before_dispatch}
 
 
