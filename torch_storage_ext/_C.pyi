@@ -54,8 +54,17 @@ def make_view(
     it is `replay(root, [*sizes, *strides, offset from the root])`.
     """
 
+def has_long_replay(value: object) -> bool:
+    """Whether this is a view that autograd would make again by a long chain of ops."""
+
+def replay_from_root(view: Tensor, replay: Callable[[Tensor, list[int]], Tensor]) -> None:
+    """Replaces that chain by one call of `replay`, as `make_view` describes it for a root."""
+
 def views_are_tracked() -> bool:
     """False inside `__torch_dispatch__`, whose results must carry no record of autograd's."""
+
+def mark_as_read_only_copy(capsule: object) -> None:
+    """Sets those two flags of a DLPack capsule, if its version has flags."""
 
 def follow_version(tensor: Tensor, source: Tensor) -> None:
     """Gives `tensor` the version counter of `source`, or none if that is an inference tensor."""

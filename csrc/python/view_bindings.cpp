@@ -127,9 +127,50 @@ PyObject* py_make_view(PyObject* const* args) {
   Py_RETURN_NONE;
 }
 
+// Null unless the tensor is a view that autograd makes again by one function, for both modes.
+torch::autograd::ViewInfo* replayed_view_info(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensor);
+  const bool is_replayed = meta != nullptr && meta->has_bw_view() &&
+                           meta->get_backward_view().has_view_fn() &&
+                           (meta->shared_view_info() || !meta->has_fw_view());
+  return is_replayed ? const_cast<torch::autograd::ViewInfo*>(&meta->get_backward_view()) : nullptr;
+}
+
+PyObject* py_has_long_replay(PyObject* const* args) {
+  constexpr size_t kMaxNumbers = 48;  // A slice has three.
+  const auto* info = is_tensor(args[0]) ? replayed_view_info(THPVariable_Unpack(args[0])) : nullptr;
+  return PyBool_FromLong(info != nullptr && info->view_fn().num_symints() > kMaxNumbers);
+}
+
+PyObject* py_replay_from_root(PyObject* const* args) {
+  to_tensor(args[0], "view");
+  TORCH_CHECK_TYPE(PyCallable_Check(args[1]), "replay must be callable");
+  const at::Tensor& view = THPVariable_Unpack(args[0]);
+  auto* info = replayed_view_info(view);
+  TORCH_CHECK_VALUE(info != nullptr, "autograd does not replay this tensor");
+  info->view_fn_ = std::make_unique<PythonViewFunction>(args[1], window_of(view, info->base_));
+  info->rev_view_fn_ = refuse_to_invert;
+  Py_RETURN_NONE;
+}
+
 PyObject* py_views_are_tracked(PyObject* const*) {
   return PyBool_FromLong(
       !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView));
+}
+
+// Only DLPack 1.0 and later has flags. This is the start of its `DLManagedTensorVersioned`, which
+// the headers of an older torch lack.
+PyObject* py_mark_as_read_only_copy(PyObject* const* args) {
+  struct Versioned {
+    uint32_t major, minor;
+    void *context, *deleter;
+    uint64_t flags;
+  };
+  constexpr uint64_t kReadOnly = 1, kIsCopied = 2;
+  if (constexpr auto kName = "dltensor_versioned"; PyCapsule_IsValid(args[0], kName)) {
+    static_cast<Versioned*>(PyCapsule_GetPointer(args[0], kName))->flags |= kReadOnly | kIsCopied;
+  }
+  Py_RETURN_NONE;
 }
 
 PyObject* py_follow_version(PyObject* const* args) {
@@ -195,7 +236,10 @@ PyObject* py_lend_version(PyObject* const* args) {
 std::vector<FunctionSpec> view_functions() {
   return {
       {"make_view", {"view", "source", "replay", "root"}, 4, py_make_view},
+      {"has_long_replay", {"value"}, 1, py_has_long_replay},
+      {"replay_from_root", {"view", "replay"}, 2, py_replay_from_root},
       {"views_are_tracked", {}, 0, py_views_are_tracked},
+      {"mark_as_read_only_copy", {"capsule"}, 1, py_mark_as_read_only_copy},
       {"follow_version", {"tensor", "source"}, 2, py_follow_version},
       {"lend_version", {"value"}, 1, py_lend_version},
   };

@@ -73,3 +73,28 @@ def run(wrap, chain):
 @given(chain=chains)
 def test_a_chain_of_views_and_mutations_ends_as_it_does_for_plain_tensors(cls, chain):
     assert run(cls, chain) == run(lambda t: t, chain)
+
+
+@pytest.mark.parametrize("length", [30, 300])
+def test_write_through_a_long_chain_of_views_is_replayed_in_a_few_ops(length):
+    class Counting(Mine):
+        slices = 0
+
+    @Counting.implements(torch.ops.aten.slice)
+    def _(func, *args):
+        Counting.slices += 1
+        return NotImplemented
+
+    def gradient(wrap):
+        x = torch.arange(3.0 * (length + 2)).view(-1, 3).requires_grad_()
+        view = root = wrap(x * 1)
+        for index in range(length):
+            view = view[1:].t().t() if index % 7 else view[:-1]
+        Counting.slices = 0
+        view.mul_(view.detach().clone())
+        (root.square().sum() + view.sum()).backward()
+        return values(x.grad)
+
+    expected = gradient(lambda t: t)
+    assert gradient(Counting) == expected
+    assert Counting.slices < 60

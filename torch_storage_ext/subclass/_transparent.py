@@ -10,6 +10,7 @@ from torch_storage_ext import _C
 from torch_storage_ext._torch import schemas
 from torch_storage_ext._torch.distributed import OPS_THAT_STORE_A_GRADIENT, is_storing_a_gradient
 from torch_storage_ext._torch.wrappers import make_unguarded
+from torch_storage_ext.subclass import _views
 from torch_storage_ext.subclass._form import Form, Route, is_dense
 from torch_storage_ext.subclass.aliasing import return_and_correct_aliasing
 
@@ -27,7 +28,13 @@ def choose(form: Form, func: Any) -> Route:
         out, found = form.call_unwrapped(func, args, kwargs)
         return return_and_correct_aliasing(func, args, kwargs, _wrap(form, out, found))
 
-    return partial(_maybe_store_gradient, run) if func in OPS_THAT_STORE_A_GRADIENT else run
+    def run_view(args: Any, kwargs: Any) -> Any:
+        if args and _C.has_long_replay(args[0]):
+            _views.shorten_replay(args[0])
+        return run(args, kwargs)
+
+    route = run_view if schemas.plan(func).links else run
+    return partial(_maybe_store_gradient, route) if func in OPS_THAT_STORE_A_GRADIENT else route
 
 
 def _wrap(form: Form, value: Any, found: list[Any]) -> Any:

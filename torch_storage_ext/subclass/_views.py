@@ -84,6 +84,21 @@ def attach(view: Tensor, source: Tensor) -> None:
         _C.make_view(view, source, replay if _layout(view) == _layout(source) else _refuse, None)
 
 
+def shorten_replay(view: Tensor) -> None:
+    """Lets autograd replay `view` in one step, if it can.
+
+    For a subclass, torch gives each view a copy of all the view ops that led to it, so a long chain
+    of views would take quadratic time.
+    """
+    root, (layers, core) = views.root_of(view), peel(view)
+    if (
+        type(core) is Tensor
+        and is_window(view, root)
+        and not (views.starts_inside_its_storage(root) or transforms.in_forward_mode())
+    ):
+        _C.replay_from_root(view, partial(_replay, layers, False))
+
+
 def _layout(tensor: Tensor) -> Any:
     return tensor.size(), tensor.stride(), tensor.storage_offset(), views.elements_of(tensor)
 

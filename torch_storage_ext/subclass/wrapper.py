@@ -300,7 +300,7 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     @outside_dynamo
     def numpy(self, *, force: bool = False) -> Any:
         array = self._exported().numpy(force=force)
-        if not (self._form.is_transparent or force):
+        if not self._form.is_transparent:
             array.flags.writeable = False  # It is a copy, so a write would be lost.
         return array
 
@@ -308,7 +308,10 @@ class WrapperTensor(CompileHooks, GuardedTensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("copy") is False and not self._form.is_transparent:
             raise BufferError(f"a {type(self).__name__} can only be exported as a decoded copy")
-        return self._exported().__dlpack__(*args, **kwargs)
+        capsule = self._exported().__dlpack__(*args, **kwargs)
+        if not (self._form.is_transparent or kwargs.get("copy")):
+            _C.mark_as_read_only_copy(capsule)
+        return capsule
 
     def _exported(self) -> Tensor:
         """The values. They keep `requires_grad`, so torch refuses to export them if it is set."""
