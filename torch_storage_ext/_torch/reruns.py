@@ -1,0 +1,68 @@
+"""Carries a `with` block into the second run of each checkpointed region that ran inside it.
+
+Note [Blocks and second runs]
+~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+A region must do in backward exactly what it did in the forward pass. A block that changes how a
+module runs may have ended by then, and another may have begun. So a block has no effect in a
+backward pass that begins inside it. Instead, a region in which it had an effect opens it again.
+"""
+
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+_module: Any = importlib.import_module("torch.utils.checkpoint")
+Opener = Callable[[], AbstractContextManager[object]]
+
+
+class Reach:
+    """Where a block that is opening now has its effect. See Note [Blocks and second runs]."""
+
+    def __init__(self, reopen: Opener) -> None:
+        self._reopen = reopen
+        self._graph_task = torch._C._current_graph_task_id()
+        # The code of a region that is around the block opens the block itself.
+        self._served = weakref.WeakSet(holder for holder, _ in _enclosing_regions())
+
+    def includes_caller(self) -> bool:
+        return torch._C._current_graph_task_id() == self._graph_task
+
+    def extend_to_second_runs(self) -> None:
+        """Of the regions that the caller is in."""
+        for holder, name in _enclosing_regions():
+            if holder not in self._served:
+                self._served.add(holder)
+                setattr(holder, name, functools.partial(_run, self._reopen, getattr(holder, name)))
+
+
+def _run(reopen: Opener, function: Callable[..., object], *args: object) -> object:
+    with reopen():
+        return function(*args)
+
+
+def in_unknown_function() -> bool:
+    """Whether this is the forward of a custom Function, other than torch's reentrant checkpoint.
+
+    It may be another library's checkpoint, whose second run is out of reach.
+    """
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    return all(name != "run_function" for _, name in _enclosing_regions())
+
+
+def _enclosing_regions() -> Iterator[tuple[Any, str]]:
+    """The object that holds each one's second run, and the name of that attribute."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is vars(_module):
+            if frame.f_code is _module.CheckpointFunction.forward.__code__:
+                yield frame.f_locals["ctx"], "run_function"
+            elif frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
+                yield frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"
+        frame = frame.f_back
