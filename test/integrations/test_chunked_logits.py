@@ -2,160 +2,30 @@
 
 import contextlib
 import copy
+import functools
 import io
-import random
+import pickle
 import weakref
 
 import numpy
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-import torch_storage_ext as tse
-from integrations.language_models import assert_close, gradients, make_batch, make_model, step
+from integrations.checks import lean_budget
+from integrations.language_models import (
+    LogitsWatch,
+    assert_close,
+    gradients,
+    make_batch,
+    make_model,
+    step,
+)
 from torch_storage_ext.integrations.transformers import chunked_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|torch)")
-WORDS = 7
-
-
-class Head(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.hidden = nn.Parameter(torch.randn(2, 6, 8))
-        self.head = nn.Linear(8, WORDS)
-        self.temperature = nn.Parameter(torch.tensor(1.3))
-        self.shift = nn.Parameter(torch.randn(1, WORDS))
-        self.double()
-
-    def get_output_embeddings(self):
-        return self.head
-
-    def forward(self):
-        return self.head(self.hidden.sin())
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, copies):
-        return x.clone() if copies else x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient, None
-
-
-def without_gradients(op):
-    return lambda x, model: torch.no_grad()(op)(x)
-
-
-def written(write):
-    return lambda x, model: (write(x), x)[1]
-
-
-OPS = [
-    lambda x, model: x * 0.5,
-    lambda x, model: 2 - x,
-    lambda x, model: -x / model.temperature,
-    lambda x, model: torch.add(model.shift, x, alpha=2),
-    lambda x, model: torch.tanh(x / 2) * 2,
-    lambda x, model: x * x.sigmoid(),
-    lambda x, model: x.clamp(min=-0.5),
-    lambda x, model: x.to(torch.float64, copy=True),
-    lambda x, model: x.type_as(x),
-    lambda x, model: x.contiguous(),
-    lambda x, model: x.clone(),
-    lambda x, model: x.detach(),
-    lambda x, model: x.reshape(-1, WORDS),
-    lambda x, model: x.view(1, -1, WORDS),
-    lambda x, model: x.unsqueeze(0),
-    lambda x, model: x[..., :-1, :],
-    lambda x, model: x[..., 1:, :] - x[..., :-1, :],
-    lambda x, model: x[::2],
-    lambda x, model: x[-1],
-    lambda x, model: x[torch.tensor([0, 0, -1])],
-    lambda x, model: x[torch.arange(x.shape[:-1].numel()).view(x.shape[:-1]) % 3 != 1],
-    lambda x, model: x[..., torch.arange(WORDS).flip(0)],
-    lambda x, model: x.transpose(0, -2),
-    lambda x, model: x.unbind()[0],
-    lambda x, model: x.expand(2, *x.shape),
-    lambda x, model: x * torch.arange(x.shape[-2]).unsqueeze(-1),
-    lambda x, model: x.mul_(model.temperature),
-    lambda x, model: x.__itruediv__(3),
-    lambda x, model: x.__iadd__(model.shift),
-    lambda x, model: Reverse.apply(x, True),
-    lambda x, model: Reverse.apply(x, False),
-    without_gradients(lambda x: x * 2),
-    without_gradients(lambda x: x.add_(1).mul_(2)),
-    written(lambda x: x.argmax()),
-    written(lambda x: x[..., 0, :].mul_(2)),
-    written(lambda x: x.__setitem__((..., 2), -1.0)),
-    written(lambda x: torch._foreach_mul_([x], 2)),
-    # Autograd misses these two. If one hits a saved tensor, plain torch's own gradient is wrong.
-    written(lambda x: x.data.mul_(2)),
-    written(lambda x: x.detach().mul_(2)),
-    written(lambda x: x.detach().numpy().__imul__(2)),
-]
-
-
-def run_program(seed, block):
-    """Applies random ops to random earlier results, and scores some of those."""
-    choice, model = random.Random(seed), Head()
-    with block(model):
-        values = [model()]
-        for _ in range(choice.randint(1, 5)):
-            values.append(choice.choice(OPS)(choice.choice(values[-2:]), model))
-        loss = 0
-        for logits in values[-1], choice.choice(values):
-            logits = logits.reshape(-1, WORDS)
-            losses = functional.cross_entropy(
-                logits,
-                torch.arange(len(logits)) % WORDS,
-                choice.choice([None, torch.arange(1.0, WORDS + 1).double()]),
-                ignore_index=choice.choice([-100, 1]),
-                reduction=choice.choice(["mean", "sum", "none"]),
-                label_smoothing=choice.choice([0.0, 0.1]),
-            )
-            loss = loss + losses.sin().sum()
-    if torch.is_grad_enabled():
-        loss.backward()
-    read = {str(number): each.detach() + 0 for number, each in enumerate(values) if each.numel()}
-    return {"loss": loss.detach(), **read, **gradients(model)}
-
-
-def check_programs(seeds, block=chunked_loss):
-    compared = 0
-    for seed in seeds:
-        try:
-            plain = run_program(seed, contextlib.nullcontext)
-        except (RuntimeError, IndexError):
-            continue
-        try:
-            assert_close(run_program(seed, block), plain, 1e-10)
-        except Exception as error:
-            raise AssertionError(f"seed {seed}") from error
-        compared += 1
-    return compared
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_random_programs(mode):
-    with mode():
-        assert check_programs(range(300)) > 200
-
-
-def test_random_programs_under_a_budget(tmp_path):
-    budget = tse.MemoryBudget(0, min_bytes=0, directory=tmp_path)
-
-    @contextlib.contextmanager
-    def block(model):
-        with budget, chunked_loss(model):
-            yield
-
-    assert check_programs(range(100), block) > 60
 
 
 def saved_and_loaded(logits):
@@ -187,22 +57,56 @@ def test_logits_can_be_read(read, device):
     torch.testing.assert_close(torch.as_tensor(actual).cpu(), torch.as_tensor(expected).cpu())
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_loss_of_ones_own_on_top_of_the_models(is_checkpointed):
-    def run(block):
-        def penalty(logits):
-            return logits.logsumexp(-1).square().mean()
+def z_loss(logits):
+    return logits.logsumexp(-1).square().mean()
 
-        model = make_model("gemma2")
-        with block(model):
-            output = model(**make_batch())
-        if is_checkpointed:
-            (output.loss + checkpoint(penalty, output.logits, use_reentrant=False)).backward()
-        else:
-            (output.loss + penalty(output.logits)).backward()
-        return gradients(model)
 
-    assert_close(run(chunked_loss), run(contextlib.nullcontext))
+def with_penalty(block, penalty):
+    model = make_model("gemma2")
+    with block(model):
+        output = model(**make_batch())
+    (output.loss + penalty(output.logits)).backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize(
+    "penalty", [z_loss, lambda logits: checkpoint(z_loss, logits, use_reentrant=False)]
+)
+def test_loss_of_ones_own_after_the_block_is_chunked(penalty, tmp_path):
+    with LogitsWatch() as watch, lean_budget(tmp_path):
+        chunked = with_penalty(chunked_loss, penalty)
+    assert 0 < watch.most_tokens <= 4
+    assert_close(chunked, with_penalty(contextlib.nullcontext, penalty))
+
+
+def test_loss_of_ones_own_that_needs_all_the_logits_warns():
+    def penalty(logits):
+        return logits.std(1).mean()
+
+    with pytest.warns(RuntimeWarning, match="was not chunked, because `std` needs all the logits"):
+        chunked = with_penalty(chunked_loss, penalty)
+    assert_close(chunked, with_penalty(contextlib.nullcontext, penalty))
+
+
+def test_loss_of_no_tokens_is_zero():
+    model, batch = make_model(), make_batch()
+    mask = torch.zeros_like(batch["labels"], dtype=torch.bool)
+    with chunked_loss(model):
+        logits = model(batch["input_ids"]).logits
+        loss = functional.cross_entropy(logits[mask], batch["labels"][mask], reduction="sum")
+    loss.backward()
+    assert loss == 0
+    assert not any(each.any() for each in gradients(model).values())
+
+
+def test_reading_a_few_tokens_computes_only_those():
+    model = make_model().requires_grad_(False)
+    with chunked_loss(model):
+        logits = model(**make_batch()).logits
+    with FlopCounterMode(display=False) as counter:
+        last = logits[:, -1].tolist()
+    assert counter.get_total_flops() == 2 * len(last) * model.lm_head.weight.numel()
+    torch.testing.assert_close(torch.tensor(last), model(**make_batch()).logits[:, -1])
 
 
 def test_hook_on_the_head_can_read_the_logits():
@@ -213,10 +117,13 @@ def test_hook_on_the_head_can_read_the_logits():
 
 
 def test_generation_inside_the_block():
-    model, prompt = make_model("gemma2").eval(), make_batch()["input_ids"]
+    model, prompt = make_model("gemma2").eval(), make_batch()["input_ids"].repeat(4, 1)
+    settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    generate = functools.partial(model.generate, prompt, **settings)
     with chunked_loss(model):
-        generated = model.generate(prompt, max_new_tokens=3)
-    assert torch.equal(generated, model.generate(prompt, max_new_tokens=3))
+        generated = generate()
+    assert {type(each) for each in generated.logits} == {torch.Tensor}  # None holds the head.
+    assert torch.equal(torch.stack(generated.logits), torch.stack(generate().logits))
 
 
 @pytest.mark.parametrize("steps_inside", [False, True])
@@ -234,22 +141,130 @@ def test_logits_are_right_after_the_optimizer_has_changed_the_head(steps_inside)
         torch.testing.assert_close(output.logits + 0, expected)
 
 
-def test_logits_that_can_no_longer_be_computed_raise():
-    model = make_model().requires_grad_(False)
+def swap_by_assignment(parameter, value):
+    parameter.data = value
+
+
+def swap_by_copy(parameter, value):
+    parameter.data.copy_(value)
+
+
+@pytest.mark.parametrize("swap", [swap_by_assignment, swap_by_copy])
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("length", [3, 13])
+def test_teacher_whose_weights_were_swapped_in(swap, is_frozen, length):
+    def run(block):
+        model, tokens = make_model("phi"), make_batch(length=length)["input_ids"]
+        model.lm_head.requires_grad_(not is_frozen)
+        students = {each: each.detach().clone() for each in model.parameters()}
+        with block(model):
+            for parameter, value in students.items():
+                swap(parameter, value.roll(1, 0))
+            with torch.no_grad():
+                teacher = model(tokens).logits
+            for parameter, value in students.items():
+                swap(parameter, value)
+            student = model(tokens).logits
+            loss = functional.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="sum")
+        loss.backward()
+        return {"loss": loss.detach(), "lm_head": model.lm_head.weight.grad, "teacher": teacher}
+
+    assert_close(run(chunked_loss), run(contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.zero_(),
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight.data.copy_(weight.roll(1, 1)),
+        lambda weight: weight.data[5, 3].add_(1),
+    ],
+)
+def test_logits_that_can_no_longer_be_computed_raise(write, dtype):
+    model = make_model().to(dtype).requires_grad_(False)
     with chunked_loss(model):
         logits = model(**make_batch()).logits
-    model.lm_head.weight.zero_()
+        write(model.lm_head.weight)
+        for read in (logits.sum, logits.tolist, lambda: (logits * 2).argmax(-1)):
+            with pytest.raises(RuntimeError, match="has been written to since the forward pass"):
+                read()
+
+
+def test_backward_that_can_no_longer_compute_the_logits_raises():
+    model, teacher = make_model(), make_model().requires_grad_(False)
+    with chunked_loss(model), chunked_loss(teacher):
+        loss = functional.mse_loss(*(each(**make_batch()).logits for each in (model, teacher)))
+    teacher.lm_head.weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="has been written to since the forward pass"):
-        logits.sum()
+        loss.backward()
 
 
-@pytest.mark.parametrize(("method", "args"), [("retain_grad", ()), ("register_hook", (print,))])
-def test_gradient_of_the_logits_is_refused(method, args):
+def test_logits_outlive_a_write_to_the_heads_input_and_bias():
+    model, inputs = make_model("phi").requires_grad_(False), []
+    expected = model(**make_batch()).logits
+    model.lm_head.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+    with chunked_loss(model):
+        logits = model(**make_batch()).logits
+    for each in (*inputs, model.lm_head.bias):
+        each.data.zero_()
+    torch.testing.assert_close(logits, expected)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda loss, logits: logits.retain_grad(),
+        lambda loss, logits: logits.register_hook(print),
+        lambda loss, logits: torch.autograd.grad(loss, logits, materialize_grads=True),
+        lambda loss, logits: torch.autograd.grad(loss, [logits], allow_unused=True),
+        lambda loss, logits: (loss.backward(inputs=[logits]), logits.grad),
+    ],
+)
+def test_gradient_of_the_logits_is_refused(ask):
+    model = make_model()
+    with chunked_loss(model):
+        output = model(**make_batch())
+    with pytest.raises(RuntimeError, match="their gradient never exists in one piece"):
+        ask(output.loss, output.logits)
+
+
+def test_replacing_the_data_is_refused():
     model = make_model()
     with chunked_loss(model):
         logits = model(**make_batch()).logits
-    with pytest.raises(RuntimeError, match=f"`{method}` cannot be used on the logits"):
-        getattr(logits, method)(*args)
+    with pytest.raises(RuntimeError, match=r"`data` of the logits .* cannot be replaced"):
+        logits.data = logits.data * 20
+
+
+def through_data(logits):
+    plain = torch.empty(0)
+    plain.data = logits
+    return plain
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda logits: torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits)),
+        lambda logits: torch.from_dlpack(logits),
+        lambda logits: torch.empty(0).set_(logits),
+        lambda logits: logits.share_memory_(),
+        lambda logits: logits.as_subclass(torch.Tensor),
+        lambda logits: torch.asarray(logits, copy=True),
+        lambda logits: torch.nn.Parameter(logits),
+        lambda logits: pickle.loads(pickle.dumps(logits)),
+        lambda logits: copy.copy(logits),
+        through_data,
+    ],
+)
+def test_way_around_the_dispatcher_gives_the_values_or_raises(convert):
+    model = make_model()
+    with chunked_loss(model):
+        logits = model(**make_batch()).logits.detach()
+    with contextlib.suppress(RuntimeError, BufferError):
+        assert torch.allclose(convert(logits), model(**make_batch()).logits, atol=1e-5)
 
 
 def test_change_of_layout_in_place_is_refused():
@@ -259,9 +274,10 @@ def test_change_of_layout_in_place_is_refused():
 
 
 def test_loss_alone_keeps_no_hidden_state_alive():
-    model, watched = make_model(), []
-    model.lm_head.register_forward_pre_hook(lambda _, args: watched.append(weakref.ref(args[0])))
+    model = make_model()
     with chunked_loss(model):
-        loss = model(**make_batch()).loss
+        output = model(**make_batch())
+    loss, hidden = output.loss, weakref.ref(output.logits.recipe.tensors()[0])
+    del output
     assert loss.requires_grad
-    assert watched[0]() is None
+    assert hidden() is None

@@ -8,6 +8,8 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_storage_ext as tse
@@ -51,7 +53,7 @@ ARCHITECTURES = {
 
 @pytest.fixture
 def no_full_logits(monkeypatch):
-    monkeypatch.setattr(lazy_logits, "all_logits", lambda _: pytest.fail("the logits were read"))
+    monkeypatch.setattr(lazy_logits._Memory, "fill", lambda _: pytest.fail("the logits were read"))
 
 
 @contextlib.contextmanager
@@ -163,6 +165,56 @@ class TestSameLossAndGradients:
         for _ in range(2):
             assert_close(step(model, both(budget, chunked_loss(model)), batch), plain)
 
+    @pytest.mark.parametrize("is_reentrant", [False, True])
+    @pytest.mark.parametrize("ends_first", [False, True])
+    @pytest.mark.parametrize("limit", [0, None])
+    def test_head_and_loss_in_a_region(self, is_reentrant, ends_first, limit, tmp_path):
+        def run(block):
+            model, batch = make_model(), make_batch()
+            embeddings = model.get_input_embeddings()(batch.pop("input_ids"))
+
+            def region(embeddings):
+                return model(inputs_embeds=embeddings, **batch).loss.sin()
+
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(block(model))
+                loss = checkpoint(region, embeddings, use_reentrant=is_reentrant)
+                if ends_first:
+                    stack.close()
+                loss.backward()
+            return gradients(model)
+
+        budget = tse.MemoryBudget(limit, min_bytes=1024, directory=tmp_path)
+        with LogitsWatch() as watch:
+            chunked = run(lambda model: both(budget, chunked_loss(model)))
+        assert 0 < watch.most_tokens <= 4
+        assert_close(chunked, run(contextlib.nullcontext))
+
+    def test_region_from_before_the_block_runs_again_as_it_was(self):
+        model = make_model()
+        loss = checkpoint(lambda: model(**make_batch()).loss, use_reentrant=False)
+        with chunked_loss(model):
+            (loss * 0.7).backward()
+        assert_close({"loss": loss.detach(), **gradients(model)}, step(make_model()), 0)
+
+    @pytest.mark.parametrize("offloads_head", [False, True])
+    def test_device_map(self, offloads_head, accelerator):
+        """The logits go from the head's device to that of the inputs."""
+
+        def run(block):
+            model = make_model("gemma2", tie_word_embeddings=False)
+            model.lm_head.requires_grad_(not offloads_head)
+            hook = AlignDevicesHook(accelerator, offload=offloads_head)
+            add_hook_to_module(model.lm_head, hook)
+            add_hook_to_module(model, AlignDevicesHook("cpu", io_same_device=True))
+            with block(model):
+                output = model(**make_batch())
+            assert output.logits.is_cpu
+            (output.loss + output.logits[make_batch()["labels"] > 0].amax(-1).mean()).backward()
+            return {"loss": output.loss.detach(), **gradients(model)}
+
+        assert_close(run(chunked_loss), run(contextlib.nullcontext))
+
     @pytest.mark.parametrize("kind", ["phi", "gemma2"])
     @pytest.mark.parametrize(
         ("dtype", "scale", "tolerance"), [(torch.bfloat16, 1, 3e-2), (torch.float16, 4096, 3e-3)]
@@ -238,6 +290,25 @@ class TestCost:
             step(model, both(budget, chunked_loss(model)), batch)
         assert torch.accelerator.max_memory_allocated() <= limit
 
+    @pytest.mark.parametrize("trains_head", [False, True])
+    @pytest.mark.parametrize(
+        ("dtype", "autocasts"),
+        [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)],
+    )
+    def test_never_more_memory_than_plain(self, dtype, autocasts, trains_head, accelerator):
+        model = make_model(vocab_size=2048, hidden_size=64).to(accelerator, dtype)
+        model.get_input_embeddings().requires_grad_(False)
+        model.lm_head.requires_grad_(trains_head)
+        for length in (2, 5, 10, 21, 22, 64):  # Times 3 is the number of tokens.
+            batch, peaks = make_batch(accelerator, length), []
+            for block in (contextlib.nullcontext, chunked_loss):
+                model.zero_grad()
+                torch.accelerator.reset_peak_memory_stats()
+                autocast = torch.autocast(accelerator, torch.bfloat16, autocasts)
+                step(model, both(autocast, block(model)), batch)
+                peaks.append(torch.accelerator.max_memory_allocated())
+            assert peaks[1] <= peaks[0], length
+
     @pytest.mark.sim
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
     def test_host_never_waits_for_a_chunk(self, dtype):
@@ -252,24 +323,12 @@ class TestCost:
 
 
 class TestRefusals:
-    @pytest.mark.parametrize(
-        ("loss_function", "cause"),
-        [
-            (lambda logits, **_: logits.log_softmax(-1).mean(), "log_softmax` needs all"),
-            (lambda logits, **_: logits.square().mean(), "`pow` needs all"),
-        ],
-    )
-    def test_loss_that_is_no_cross_entropy(self, loss_function, cause):
+    @pytest.mark.parametrize("is_added", [False, True])
+    def test_loss_that_mixes_the_tokens_logits(self, is_added):
         model = make_model()
-        model.loss_function = loss_function
-        with pytest.raises(RuntimeError, match=f"LlamaForCausalLM cannot be chunked.*{cause}"):
-            step(model, chunked_loss(model))
-
-    def test_second_term_that_needs_all_the_logits(self):
-        model = make_model()
-        usual = model.loss_function
-        model.loss_function = lambda **kw: usual(**kw) + kw["logits"].logsumexp(-1).mean()
-        with pytest.raises(RuntimeError, match="`logsumexp` needs all the logits"):
+        usual = model.loss_function if is_added else lambda **_: 0
+        model.loss_function = lambda **kw: usual(**kw) + kw["logits"].logsumexp(1).mean()
+        with pytest.raises(RuntimeError, match=r"LlamaForCausalLM cannot .*`logsumexp` needs all"):
             step(model, chunked_loss(model))
 
     def test_forward_that_goes_around_the_head(self):

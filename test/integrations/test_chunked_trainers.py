@@ -1,8 +1,10 @@
 """`chunk_loss=True` in trainers and on several ranks. The oracle is a run without it."""
 
 import contextlib
+import gc
 import socket
 import sys
+import weakref
 
 import pytest
 import torch
@@ -12,14 +14,15 @@ from torch.nn import functional
 from integrations.checks import lean_budget
 from integrations.language_models import LogitsWatch, assert_close
 from integrations.test_transformers import (
-    WORDS,
     assert_trainer_is_as_it_was,
     losses,
+    make_model,
     make_trainer,
     train,
 )
+from offload_support import assert_identical
 from support import ROOT, run_python
-from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
+from torch_storage_ext.integrations.transformers import MemoryBudgetCallback, chunked_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(transformers|trl|peft|datasets|torch)")
 TRL_HAS_TILES = sys.version_info >= (3, 11)  # Its last release for Python 3.10 has another loss.
@@ -61,9 +64,17 @@ def own_loss(outputs, labels, num_items_in_batch):
         ),
         pytest.param("DPO", {}, 1e-3, marks=needs_tiles),
         pytest.param("GRPO", {"eval_strategy": "no"}, 1e-3, marks=needs_tiles),
+        pytest.param("RLOO", {"eval_strategy": "no", "beta": 0.0}, 1e-3, marks=needs_tiles),
+        pytest.param("Distillation", {"eval_strategy": "no"}, 1e-3, marks=needs_tiles),
+        *(
+            pytest.param(kind, {}, 1e-3, marks=needs_tiles)
+            for kind in ("KTO", "ORPO", "CPO", "GKD")
+        ),
+        ("Trainer", {"label_smoothing_factor": 0.1}, 1e-4),
     ],
-    ids=["Trainer", "Trainer-autocast", "SFT", "SFT-LoRA-DFT", "DPO", "GRPO"],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
+@pytest.mark.filterwarnings("ignore:You are importing from .trl.experimental")
 def test_same_weights_through_accumulation_and_evaluation(kind, settings, tolerance, tmp_path):
     settings = {"eval_strategy": "steps", "eval_steps": 2, **SGD, **settings}
     plain, callback = train(kind, tmp_path, **settings), chunking_callback(tmp_path)
@@ -76,14 +87,56 @@ def test_same_weights_through_accumulation_and_evaluation(kind, settings, tolera
     assert_nothing_is_patched(trainer, callback)
 
 
-def test_cross_entropy_in_compute_loss_func_is_chunked_too(tmp_path):
+def with_z_loss(outputs, labels, num_items_in_batch):
+    z_loss = outputs.logits.logsumexp(-1).square().mean()
+    return own_loss(outputs, labels, num_items_in_batch) + 0.1 * z_loss
+
+
+@pytest.mark.parametrize("loss", [own_loss, with_z_loss])
+def test_compute_loss_func_is_chunked_too(loss, tmp_path):
     weights = []
     for callbacks in ([], [chunking_callback(tmp_path)]):
         trainer = make_trainer("Trainer", tmp_path, callbacks, **SGD)
-        trainer.compute_loss_func = own_loss
+        trainer.compute_loss_func = loss
         trainer.train()
         weights.append(trainer.model.state_dict())
     assert_close(*weights, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Trainer", pytest.param("SFT", marks=needs_tiles)])
+def test_every_evaluation_is_chunked(kind, tmp_path):
+    def evaluate(method, *args):
+        with LogitsWatch(101) as watch:
+            method(*args)
+        return watch.most_tokens
+
+    callback = chunking_callback(tmp_path)
+    trainer = make_trainer(kind, tmp_path, [callback], max_steps=1, words=101)
+    assert evaluate(trainer.evaluate) <= 8
+    trainer.train()
+    assert evaluate(trainer.evaluate) <= 8
+    trainer.compute_metrics = lambda result: {}
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
+    assert evaluate(trainer.predict, trainer.eval_dataset) <= 8
+    trainer.remove_callback(callback)
+    assert evaluate(trainer.evaluate) >= 8 * 32
+    assert "prediction_step" not in vars(trainer)
+
+
+def test_callback_keeps_no_trainer_alive(tmp_path):
+    callback = chunking_callback(tmp_path)
+    trainer = weakref.ref(train("Trainer", tmp_path, callback, max_steps=1))
+    gc.collect()
+    assert trainer() is None
+
+
+def test_resumed_run_under_another_limit_has_the_same_bits(tmp_path):
+    whole = train(
+        "Trainer", tmp_path, chunking_callback(tmp_path), save_strategy="steps", save_steps=2
+    )
+    roomy = MemoryBudgetCallback(chunk_loss=True)
+    resumed = train("Trainer", tmp_path, roomy, resume=str(tmp_path / "checkpoint-2"))
+    assert_identical(resumed.model.state_dict(), whole.model.state_dict())
 
 
 def test_metrics_get_the_right_logits(tmp_path):
@@ -96,15 +149,29 @@ def test_metrics_get_the_right_logits(tmp_path):
 
 
 @needs_tiles
-def test_trls_tiles_shrink_under_a_tight_limit(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("SFT", {}), ("Distillation", {}), ("GRPO", {"num_iterations": 2})]
+)
+def test_trls_tiles_shrink(kind, settings, tmp_path):
     widest = []
     for callback in (MemoryBudgetCallback(), chunking_callback(tmp_path)):
-        trainer = make_trainer("SFT", tmp_path, [callback], max_steps=1)
-        trainer.model.resize_token_embeddings(words := len(WORDS) + 37, mean_resizing=False)
-        with LogitsWatch(words) as watch:
+        trainer = make_trainer(kind, tmp_path, [callback], max_steps=1, words=101, **settings)
+        with LogitsWatch(101) as watch:
             trainer.train()
         widest.append(watch.most_tokens)
-    assert widest[0] > 0 == widest[1]
+    assert widest[0] > 4 >= widest[1]  # Generation computes one token of each of four sequences.
+
+
+@needs_tiles
+def test_trls_kernel_is_not_given_lazy_logits(monkeypatch):
+    from trl.trainer import utils
+
+    monkeypatch.setattr(utils, "_supports_trl_loss_kernel", lambda *_: True)  # As on a GPU.
+    model = make_model()
+    with chunked_loss(model):
+        logits = model(torch.ones(2, 32, dtype=torch.long)).logits
+        assert not utils._supports_trl_loss_kernel(logits)
+        assert utils._supports_trl_loss_kernel(torch.ones(2, 32))
 
 
 @needs_tiles
@@ -125,7 +192,6 @@ def test_report_names_trls_default_loss_and_the_flag_then_lowers_the_peak(tmp_pa
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("label_smoothing_factor", 0.1, "label_smoothing_factor"),
         ("torch_compile", True, "torch_compile=True"),
         ("_n_gpu", 2, "DataParallel"),
     ],
@@ -139,10 +205,13 @@ def test_setting_that_cannot_be_served_is_refused_at_once(name, value, cause, tm
     assert_nothing_is_patched(trainer, callback)
 
 
-def test_loss_that_reads_all_the_logits_is_refused_before_any_gradient(tmp_path):
+@pytest.mark.parametrize("first", [own_loss, lambda *_, **__: 0])
+def test_loss_that_reads_all_the_logits_is_refused_before_any_gradient(first, tmp_path):
     callback = chunking_callback(tmp_path)
     trainer = make_trainer("Trainer", tmp_path, [callback])
-    trainer.compute_loss_func = lambda outputs, *_, **__: outputs.logits.logsumexp(-1).mean()
+    trainer.compute_loss_func = lambda outputs, *args, **kwargs: (
+        first(outputs, *args, **kwargs) + outputs.logits.logsumexp(1).mean()
+    )
     with pytest.raises(RuntimeError, match="`logsumexp` needs all the logits"):
         trainer.train()
     assert all(each.grad is None for each in trainer.model.parameters())

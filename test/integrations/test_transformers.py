@@ -1,6 +1,7 @@
 """`MemoryBudgetCallback` in transformers' and TRL's trainers. The oracle is a run without it."""
 
 import copy
+import importlib
 import pickle
 import types
 
@@ -34,14 +35,17 @@ def make_tokenizer():
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>"
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        chat_template="{% for each in messages %}{{ each.content }}{% endfor %}",
     )
 
 
-def make_model():
-    torch.manual_seed(0)
+def make_model(seed=0, words=None):
+    torch.manual_seed(seed)
     config = transformers.LlamaConfig(
-        vocab_size=len(WORDS),
+        vocab_size=words or len(WORDS),
         hidden_size=32,
         intermediate_size=64,
         num_hidden_layers=2,
@@ -68,7 +72,17 @@ def reward(completion_ids, **kwargs):
     return [float(sum(ids)) for ids in completion_ids]
 
 
-def make_trainer(kind, folder, callbacks, *, lora=False, **settings):
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+def trl_trainer(kind, settings):
+    is_stable = kind not in ("ORPO", "CPO", "GKD")
+    home = trl if is_stable else importlib.import_module(f"trl.experimental.{kind.lower()}")
+    return getattr(home, f"{kind}Trainer"), getattr(home, f"{kind}Config")(**settings)
+
+
+def make_trainer(kind, folder, callbacks, *, lora=False, words=None, **settings):
     settings = {
         "output_dir": str(folder),
         "max_steps": 3,
@@ -84,7 +98,7 @@ def make_trainer(kind, folder, callbacks, *, lora=False, **settings):
         "bf16": False,
         **settings,
     }
-    model, extra = make_model(), {}
+    model, extra = make_model(words=words), {}
     if lora:
         extra["peft_config"] = peft.LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM")
     if kind == "Trainer":
@@ -93,15 +107,26 @@ def make_trainer(kind, folder, callbacks, *, lora=False, **settings):
     elif kind == "SFT":
         cls, arguments = trl.SFTTrainer, trl.SFTConfig(**settings)
         columns = {"text": texts(32)}
-    elif kind == "DPO":
-        cls, arguments = trl.DPOTrainer, trl.DPOConfig(**settings)
+    elif kind in ("DPO", "ORPO", "CPO"):
+        cls, arguments = trl_trainer(kind, settings)
         columns = {"prompt": texts(8), "chosen": texts(16, 1), "rejected": texts(16, 2)}
-        extra["ref_model"] = make_model()
+    elif kind == "KTO":
+        cls, arguments = trl_trainer(kind, settings)
+        columns = {"prompt": texts(8), "completion": texts(16, 1), "label": [True, False] * 4}
+    elif kind == "GKD":
+        cls, arguments = trl_trainer(kind, {"lmbda": 0.0, **settings})
+        turns = zip(texts(8), texts(16, 1), strict=True)
+        columns = {"messages": [[said("user", a), said("assistant", b)] for a, b in turns]}
     else:
-        cls = trl.GRPOTrainer
-        arguments = trl.GRPOConfig(num_generations=2, max_completion_length=4, **settings)
+        settings["max_completion_length"] = 4
+        if kind != "Distillation":
+            settings["num_generations"], extra["reward_funcs"] = 2, reward
+        cls, arguments = trl_trainer(kind, settings)
         columns = {"prompt": texts(16)}
-        extra["reward_funcs"] = reward
+    if kind in ("DPO", "KTO"):
+        extra["ref_model"] = make_model()
+    elif kind in ("GKD", "Distillation"):
+        extra["teacher_model"] = make_model(seed=1, words=words)
     data = datasets.Dataset.from_dict(columns)
     return cls(
         model=model,

@@ -9,16 +9,33 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch.pytree import tree_leaves
 
 _T = TypeVar("_T", bound=Tensor)
 
 
 def without_data(cls: type[_T], like: Tensor, device: torch.device) -> _T:
-    """A tensor of class `cls` that has the dtype and layout of `like`, and no memory."""
-    return Tensor._make_wrapper_subclass(
+    """A tensor of class `cls` with the dtype and layout of `like`. It refuses its address."""
+    made = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+    _C.guard_storage(made)
+    return made
+
+
+def name_in_torch(func: Any) -> str:
+    """What a function that `__torch_function__` is given is called, or "" if it is not torch's.
+
+    A property's getter has the name of the property, and its setter has "=" after that.
+    """
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+    module = getattr(func, "__module__", None) or "torch"
+    if module.partition(".")[0] != "torch" or module.startswith(("torch._ops", "torch.ops")):
+        return ""
+    return name.removeprefix("special_").removeprefix("linalg_")
 
 
 def write_count(tensor: Tensor) -> int:

@@ -24,9 +24,7 @@ def explain_settings(args: TrainingArguments, model: nn.Module | None) -> None:
 
 def refuse_unchunkable_settings(args: TrainingArguments) -> None:
     """These would also fail in the first step, but might run out of memory before they did."""
-    if args.label_smoothing_factor:
-        setting = "label_smoothing_factor, for which the trainer reads all the logits at once"
-    elif args.torch_compile:
+    if args.torch_compile:
         setting = "torch_compile=True. Compile each layer with layer.compile() instead"
     elif args.n_gpu > 1:
         setting = "DataParallel. Start one process for each GPU, as torchrun does"

@@ -2,16 +2,10 @@
 
 While the head runs, a torch function mode catches its linear layers. The mode sees the weight that
 the layer really uses, after FSDP has gathered it or a parametrization has computed it.
-
-Note [Reading the logits late]
-~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
-Code may keep the model's output, and read the logits after the optimizer has changed the head. Not
-every optimizer leaves a trace of its writes. So logits that are still alive when backward begins or
-the block ends get their own copy of a trainable weight. Usually they are gone by then, and nothing
-is copied. FSDP may free the weight as soon as the head returns, so there it is copied at once.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -25,11 +19,15 @@ from torch.overrides import TorchFunctionMode
 
 from torch_storage_ext._torch.deferral import is_compiled, is_sharded
 from torch_storage_ext._torch.dynamo import outside_dynamo
-from torch_storage_ext.integrations._loss.logits import LazyLogits, Tally, needs_all_logits
-from torch_storage_ext.integrations._loss.ops import is_plain
-from torch_storage_ext.integrations._loss.recipe import Linear, Recipe, Source
+from torch_storage_ext._torch.reruns import Reach
+from torch_storage_ext.integrations._loss import losses, ops, sizing, views
+from torch_storage_ext.integrations._loss.logits import LazyLogits, Tally, obstacle_in
+from torch_storage_ext.integrations._loss.recipe import Leaf, Op, Recipe
 from torch_storage_ext.integrations._loss.tiles import sized_tiles
+from torch_storage_ext.integrations._loss.weight import HeadWeight
+from torch_storage_ext.integrations._patching import shared
 
+LazyLogits.shortcuts.update({**ops.SHORTCUTS, **views.SHORTCUTS, **losses.SHORTCUTS})
 _COMPILED = "the whole model is compiled. Compile each of its layers instead"
 
 
@@ -40,68 +38,101 @@ def cannot_chunk(model: nn.Module, cause: str) -> RuntimeError:
 class Block:
     """One language model's part of a `chunking` block."""
 
-    def __init__(self, model: nn.Module, head: nn.Module, tally: Tally) -> None:
-        self.model, self.head, self.tally = model, head, tally
-        self._words = max(getattr(each, "out_features", 0) for each in head.modules())
+    def __init__(self, model: nn.Module, head: nn.Module, tally: Tally, reach: Reach) -> None:
+        self.model, self.head, self.tally, self.reach = model, head, tally, reach
+        self._words, self._width = max(
+            (getattr(each, "out_features", 0), getattr(each, "in_features", 0))
+            for each in head.modules()
+        )
         if not self._words:
             name = type(head).__name__
             raise cannot_chunk(model, f"its output head, of class {name}, has no linear layer")
         self.mode = ExitStack()  # Holds the mode while the head runs.
         self.has_run_head = False
+        self._has_labels = False
         self._count_before_call = 0
-        self._trainable = weakref.WeakSet[Source]()
+        self._weights = weakref.WeakSet[HeadWeight]()
+        self._trained_weights = weakref.WeakSet[HeadWeight]()
 
-    def begin_call(self) -> None:
+    def begin_call(self, *, has_labels: bool) -> None:
         self._count_before_call = self.tally.chunked_count
-        self.tally.obstacle, self.has_run_head = None, False
+        self._has_labels, self.has_run_head = has_labels, False
+        self.tally.running_models.add(self)
 
-    def check_call(self, loss: Tensor) -> None:
-        """Raises unless all of the loss that the model has just returned was chunked."""
-        self.require_chunked_loss(self._count_before_call)
-        if self.tally.obstacle and needs_all_logits(loss):
-            raise cannot_chunk(self.model, self.tally.obstacle)
+    def end_call(self, loss: object = None) -> None:
+        self._has_labels = False
+        self.tally.running_models.discard(self)
+        for weight in self._weights:
+            weight.is_late = True
+        self._weights.clear()
+        if isinstance(loss, Tensor) and loss.dim() == 0:
+            self.require_chunked(loss, self._count_before_call)
 
-    def require_chunked_loss(self, count_before: int = 0) -> None:
+    def require_chunked(self, loss: Tensor, count_before: int = 0) -> None:
+        """Raises unless all of `loss` was chunked."""
+        if self.tally.obstacle and (cause := obstacle_in(loss)):
+            raise cannot_chunk(self.model, cause)
         if self.tally.chunked_count > count_before:
             return
         if not self.has_run_head:
             cause = "it never calls its output head. Another library may have replaced its forward"
         else:
-            cause = "it is not a cross-entropy of what a linear layer in the output head returns"
+            cause = "it is not computed from what a linear layer in the output head returns"
         raise cannot_chunk(self.model, self.tally.obstacle or cause)
 
     def defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """Lazy logits for a linear layer in the head, if it is one that gives logits."""
-        tensors = [input, weight] if bias is None else [input, weight, bias]
-        if weight.dim() != 2 or len(weight) != self._words or input.numel() == 0:
+        if weight.dim() != 2 or len(weight) != self._words:
             return None  # The first half of an adapter, for one.
         if bias is not None and bias.shape != weight.shape[:1]:
             return None
-        for each in tensors:
-            if not is_plain(each) or each.layout != torch.strided:
-                self.tally.note(f"its output head works on a {type(each).__name__}")
+        for each in [input, weight] if bias is None else [input, weight, bias]:
+            if not ops.is_plain(each):
+                self.tally.obstacle = f"its output head works on a {type(each).__name__}"
                 return None
+        sizes = {"tokens": input.shape[:-1].numel(), "width": self._width, "words": self._words}
+        is_generating = self._is_only_for_logits() and input.dim() == 3 and input.shape[1] == 1
+        if is_generating or not sizing.is_worth_chunking(**sizes):
+            self.tally.chunked_count += 1
+            return None
+        product, shape = self._product(input, weight, bias), (*input.shape[:-1], self._words)
+        chunk_tokens = self.tally.chunk_tokens or sizing.chunk_tokens(**sizes)
+        recipe = Recipe(
+            product, shape, (input.dim() - 1,), product.dtype, input.device, chunk_tokens
+        )
+        recipe.hooks.append(self.copy_trained_weights)
+        return LazyLogits.of(recipe, self.tally)
+
+    def _is_only_for_logits(self) -> bool:
+        return not (torch.is_grad_enabled() or self._has_labels)
+
+    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Op:
+        """See Note [Reading the logits late]."""
+        copies = is_sharded(self.head) or self._is_only_for_logits()
+        is_trained = weight.requires_grad and torch.is_grad_enabled()
+        if (copies or is_trained) and input.shape[:-1].numel() <= weight.shape[1]:
+            # The logits are smaller than a copy of the weight, or than a sum of its gradients.
+            logits = functional.linear(input, weight, bias)
+            return Op(Tensor.contiguous, (Leaf(logits, is_per_token=True),), logits.dtype)
         # A trial with the real weight would leave a cast of it in autocast's cache.
         dtype = functional.linear(
             input.new_empty(0, input.shape[-1]),
             weight.new_empty(0, weight.shape[-1]),
             None if bias is None else bias.new_empty(0),
         ).dtype
-        # See Note [Reading the logits late].
-        sources = [Source(each) for each in tensors]
-        for source in sources[1:]:
-            if is_sharded(self.head):
-                source.copy()
-            elif source.tensor.requires_grad:
-                self._trainable.add(source)
-        linear = Linear(sources[0], sources[1], None if bias is None else sources[2])
-        return LazyLogits.of(Recipe.of_linear(linear, dtype, self.copy_weights), self.tally)
+        held = HeadWeight(weight, copies=copies)
+        held.is_late = self not in self.tally.running_models
+        self._weights.add(held)
+        if weight.requires_grad:
+            self._trained_weights.add(held)
+        leaves = Leaf(input.clone(), is_per_token=True), Leaf(held)
+        return Op(None, leaves if bias is None else (*leaves, Leaf(bias.clone())), dtype)
 
-    def copy_weights(self, gradient: object = None) -> None:
+    def copy_trained_weights(self, gradient: object = None) -> None:
         """See Note [Reading the logits late]."""
-        for source in list(self._trainable):
-            source.copy()
-        self._trainable.clear()
+        for weight in list(self._trained_weights):
+            weight.copy()
+        self._trained_weights.clear()
 
 
 class _DeferringLinears(TorchFunctionMode):
@@ -138,10 +169,13 @@ def chunking(model: nn.Module, chunk_tokens: int | None = None) -> Iterator[list
     if all(blocks):  # An outer block is already at work.
         yield [block for block in blocks if block]
         return
-    tally = Tally(chunk_tokens)
+    # One loss may take the logits of several models, so their blocks count together.
+    outer = (each.tally for each in _thread.blocks if each.reach.includes_caller())
+    tally = next((each for each in outer if each.chunk_tokens == chunk_tokens), Tally(chunk_tokens))
+    reach = Reach(functools.partial(chunking, model, chunk_tokens))
     with ExitStack() as stack:
-        stack.enter_context(sized_tiles(tally))
-        yield [stack.enter_context(_hooked(Block(*pair, tally))) for pair in found.items()]
+        stack.enter_context(sized_tiles(tally, reach))
+        yield [stack.enter_context(_opened(Block(*pair, tally, reach))) for pair in found.items()]
 
 
 def _language_models(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
@@ -159,35 +193,49 @@ def _language_models(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
 
 
 @contextlib.contextmanager
-def _hooked(block: Block) -> Iterator[Block]:
-    # The hooks find the block by thread and module, so they do nothing on a copy of the model.
-    with (
-        block.model.register_forward_pre_hook(_before_model),
-        block.model.register_forward_hook(_after_model),
-        block.head.register_forward_pre_hook(_before_head),
-        block.head.register_forward_hook(_after_head, always_call=True),
-        block.mode,  # torch calls no forward hook after a KeyboardInterrupt.
-    ):
+def _opened(block: Block) -> Iterator[Block]:
+    # torch calls no forward hook after a KeyboardInterrupt, so the block ends the mode and call.
+    with shared(_model_hooks, block.model), shared(_head_hooks, block.head), block.mode:
         _thread.blocks.append(block)
         try:
             yield block
         finally:
             _thread.blocks.remove(block)
-    block.copy_weights()
+            block.end_call()
+    block.copy_trained_weights()
+
+
+# The hooks find the block by thread and module, so they do nothing on a copy of the model.
+@contextlib.contextmanager
+def _model_hooks(model: nn.Module) -> Iterator[None]:
+    with (
+        model.register_forward_pre_hook(_before_model, with_kwargs=True),
+        model.register_forward_hook(_after_model, always_call=True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _head_hooks(head: nn.Module) -> Iterator[None]:
+    with (
+        head.register_forward_pre_hook(_before_head),
+        head.register_forward_hook(_after_head, always_call=True),
+    ):
+        yield
 
 
 def _block_of(module: nn.Module) -> Block | None:
     for block in reversed(_thread.blocks):
-        if module is block.model or module is block.head:
+        if (module is block.model or module is block.head) and block.reach.includes_caller():
             return block
     return None
 
 
-def _before_model(model: nn.Module, args: object) -> None:
+def _before_model(model: nn.Module, args: object, kwargs: Mapping[str, object]) -> None:
     if torch.compiler.is_compiling():
         _refuse_compiled(model)
     elif block := _block_of(model):
-        block.begin_call()
+        block.begin_call(has_labels=kwargs.get("labels") is not None)
 
 
 @outside_dynamo
@@ -201,13 +249,14 @@ def _after_model(model: nn.Module, args: object, output: object) -> None:
         output = output.get("loss")
     elif isinstance(output, tuple) and output:
         output = output[0]
-    if (block := _block_of(model)) and isinstance(output, Tensor) and output.dim() == 0:
-        block.check_call(output)
+    if block := _block_of(model):
+        block.end_call(output)
 
 
 def _before_head(head: nn.Module, args: object) -> None:
     if block := _block_of(head):
         block.has_run_head = True
+        block.reach.extend_to_second_runs()
         block.mode.enter_context(_DeferringLinears(block))
 
 

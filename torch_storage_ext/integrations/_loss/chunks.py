@@ -1,4 +1,4 @@
-"""The loop that computes logits a chunk at a time, scores them and differentiates the scores.
+"""The loop that runs a recipe a chunk at a time, and differentiates it.
 
 Note [Gradients in the forward pass]
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
@@ -6,16 +6,17 @@ Computing each chunk again in backward would cost one more product with the head
 training does. But a summed loss gets a single number as its gradient. So each chunk is
 differentiated while its logits exist, and backward only multiplies the results by that number.
 
-Two cases do run the chunks again in backward. A loss for each token gets a gradient for each token.
-And float16 needs the loss scale before it rounds, or small gradients vanish and large ones overflow
-whatever scale the `GradScaler` tries.
+Two cases do run the chunks again in backward. A value for each token gets a gradient for each
+token. And float16 needs the loss scale before it rounds, or small gradients vanish and large ones
+overflow whatever scale the `GradScaler` tries.
 
 The loop works on detached tensors and calls no module. So it starts no collective, and ranks may
 run different numbers of chunks. It never waits for the device.
 """
 
-import math
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -24,55 +25,149 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from torch_storage_ext._torch.deferral import backward_keeps_graph
-from torch_storage_ext.integrations._loss import sizing
-from torch_storage_ext.integrations._loss.recipe import Formula, Recipe
+from torch_storage_ext.integrations._loss.recipe import Program, Recipe, Step
+from torch_storage_ext.integrations._loss.weight import check_weight
 
-Tensors = Sequence[Tensor | None]  # In the order of `Recipe.tensors`.
-Score = Callable[[Tensor, slice], Tensor]  # From some tokens' logits to a row for each of them.
+Seeds = Sequence[Tensor | None]  # The gradient of each result, with a row for each token.
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide(dtype: torch.dtype) -> torch.dtype:
     """What sums over chunks are kept in."""
     return torch.promote_types(dtype, torch.float32)
 
 
-class _Layer:
-    """One linear layer of a recipe, and the gradients that its chunks have added up to."""
+class _Tap(torch.autograd.Function):
+    """Begins a chunk's graph with `produce()`, and hands its gradient to `consume`.
 
-    def __init__(self, tensors: Tensors, wanted: Sequence[bool], dtype: torch.dtype) -> None:
-        hidden, weight, bias = tensors
-        assert hidden is not None
-        assert weight is not None
-        self._hidden = hidden.detach().reshape(-1, hidden.shape[-1])
-        self._weight = weight.detach().to(dtype)
-        self._bias = None if bias is None else bias.detach().to(dtype)
-        self.token_count = len(self._hidden)
-        self.is_differentiated = any(wanted)
-        self.gradients = [
-            hidden.new_empty(hidden.shape) if wanted[0] else None,
-            *(
-                each.new_zeros(each.shape, dtype=_wide(each.dtype))
-                if each is not None and is_wanted
-                else None
-                for each, is_wanted in zip((weight, bias), wanted[1:], strict=True)
-            ),
+    A leaf of autograd's would stay in memory until the chunk has ended.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, produce: Any, consume: Any) -> Any:
+        ctx.consume = consume
+        return produce()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        ctx.consume(gradient)
+        return None, None, None
+
+
+class _Loop:
+    """One pass over all tokens. `wanted` says which of `tensors` need a gradient."""
+
+    def __init__(
+        self, program: Program, tensors: Sequence[Tensor], wanted: Sequence[bool] | None = None
+    ) -> None:
+        self._program = program
+        self._wanted = wanted or [False] * len(tensors)
+        self._shapes = [each.shape for each in tensors]
+        self._leaves = [
+            each.detach().reshape(program.token_count, each.shape[-1]) if rows else each.detach()
+            for each, rows in zip(tensors, program.is_per_token, strict=True)
+        ]
+        self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._gradients: dict[int, Tensor] = {}
+        self._anchor = torch.empty(0, requires_grad=any(self._wanted))
+        self._last_uses = {place: step for step in program.steps for place in step.inputs}
+
+    def run(self, seeds: Seeds | None = None) -> list[Tensor]:
+        """Returns the results for all tokens, or nothing if `seeds` gives their gradients."""
+        results: list[Tensor] = []
+        count, size = self._program.token_count, self._program.chunk_tokens
+        with ExitStack() as stack:
+            for device_type in {each.device.type for each in self._leaves}:
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+            # A chunk's graph lasts for a moment, so no budget or checkpoint is to see its saves.
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            for start in range(0, max(count, 1), size):
+                rows = slice(start, start + size)
+                parts = self._run_chunk(rows, seeds)
+                results = results or [each.new_empty(count, *each.shape[1:]) for each in parts]
+                for result in results:
+                    result[rows] = parts.pop(0)
+        return results
+
+    def gradients(self) -> list[Tensor | None]:
+        return [
+            self._gradients[place].view(shape) if place in self._gradients else None
+            for place, shape in enumerate(self._shapes)
         ]
 
-    def forward(self, rows: slice) -> Tensor:
-        output = functional.linear(self._input(rows), self._weight, self._bias)
-        return output.requires_grad_(self.is_differentiated)
+    def _run_chunk(self, rows: slice, seeds: Seeds | None) -> list[Tensor]:
+        with torch.set_grad_enabled(self._anchor.requires_grad):
+            result = self._evaluate(rows)
+        parts = [result] if isinstance(result, Tensor) else list(result)
+        pairs = [
+            (part, torch.ones_like(part) if seeds is None else seeds[index][rows])  # type: ignore[index]
+            for index, part in enumerate(parts)
+            if part.requires_grad and (seeds is None or seeds[index] is not None)
+        ]
+        if pairs:
+            outputs, gradients = zip(*pairs, strict=True)
+            torch.autograd.grad(outputs, self._anchor, gradients, allow_unused=True)
+        return [each.detach() for each in parts] if seeds is None else []
 
-    def backward(self, rows: slice, gradient: Tensor) -> None:
-        of_hidden, of_weight, of_bias = self.gradients
-        if of_hidden is not None:
-            of_hidden.view(self._hidden.shape)[rows] = gradient @ self._weight
-        if of_weight is not None:
-            _add_product(of_weight, gradient.T, self._input(rows))
-        if of_bias is not None:
-            of_bias += gradient.sum(0, dtype=of_bias.dtype)
+    def _evaluate(self, rows: slice) -> Any:
+        values: dict[int, Any] = {}
+        for place, step in enumerate(self._program.steps, len(self._leaves)):
+            if step.function is None:
+                values[place] = self._tap(step.inputs, self._product, self._of_product, step, rows)
+                continue
+            for each in step.inputs:
+                if each not in values:
+                    values[each] = self._tap([each], self._leaf, self._of_leaf, each, rows)
+            values[place] = step.function(*[values[each] for each in step.inputs])
+            for each in step.inputs:
+                if self._last_uses[each] is step:
+                    values.pop(each, None)
+        return values[place]
 
-    def _input(self, rows: slice) -> Tensor:
-        return self._hidden[rows].to(self._weight.dtype)
+    def _tap(self, leaves: Sequence[int], produce: Any, consume: Any, *args: Any) -> Any:
+        if not any(self._wanted[each] for each in leaves):
+            return produce(*args)
+        return _Tap.apply(self._anchor, *(functools.partial(f, *args) for f in (produce, consume)))
+
+    def _leaf(self, place: int, rows: slice) -> Tensor:
+        leaf = self._leaves[place]
+        return (leaf[rows] if self._program.is_per_token[place] else leaf).detach()
+
+    def _of_leaf(self, place: int, rows: slice, gradient: Tensor) -> None:
+        if self._program.is_per_token[place]:
+            self._gradient(place)[rows] = gradient
+        else:
+            self._gradient(place).add_(gradient)
+
+    def _product(self, step: Step, rows: slice) -> Tensor:
+        hidden, *parameters = step.inputs
+        casts = [self._cast(each, step.dtype) for each in parameters]
+        return functional.linear(self._leaves[hidden][rows].to(step.dtype), *casts)
+
+    def _of_product(self, step: Step, rows: slice, gradient: Tensor) -> None:
+        hidden, weight, *bias = step.inputs
+        if self._wanted[hidden]:
+            self._gradient(hidden)[rows] = gradient @ self._cast(weight, step.dtype)
+        if self._wanted[weight]:
+            inputs = self._leaves[hidden][rows].to(step.dtype)
+            _add_product(self._gradient(weight), gradient.T, inputs)
+        if bias and self._wanted[bias[0]]:
+            total = self._gradient(bias[0])
+            total += gradient.sum(0, dtype=total.dtype)
+
+    def _cast(self, place: int, dtype: torch.dtype) -> Tensor:
+        if (place, dtype) not in self._casts:
+            self._casts[place, dtype] = self._leaves[place].to(dtype)
+        return self._casts[place, dtype]
+
+    def _gradient(self, place: int) -> Tensor:
+        """It is made on first use, so a leaf that no gradient reaches has none."""
+        if place not in self._gradients:
+            leaf = self._leaves[place]
+            if self._program.is_per_token[place]:
+                self._gradients[place] = leaf.new_empty(leaf.shape)
+            else:
+                self._gradients[place] = leaf.new_zeros(leaf.shape, dtype=wide(leaf.dtype))
+        return self._gradients[place]
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -85,92 +180,21 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         part += factor @ right
 
 
-class _Loop:
-    """One pass over all tokens. `wanted` says which of `tensors` need a gradient."""
-
-    def __init__(self, formula: Formula, tensors: Tensors, wanted: Sequence[bool]) -> None:
-        self._formula = formula
-        self._layers = [
-            _Layer(tensors[3 * i : 3 * i + 3], wanted[3 * i : 3 * i + 3], dtype)
-            for i, dtype in enumerate(formula.linear_dtypes)
-        ]
-        start = 3 * len(self._layers)
-        self._operands = [
-            each.detach().requires_grad_(is_wanted)
-            for each, is_wanted in zip(tensors[start:], wanted[start:], strict=True)
-            if each is not None
-        ]
-        self._operand_gradients = [
-            torch.zeros_like(each, dtype=_wide(each.dtype)) if each.requires_grad else None
-            for each in self._operands
-        ]
-        assert tensors[0] is not None
-        self._device = tensors[0].device
-
-    def run(self, score: Score, chunk_tokens: int, seed: Tensor | None = None) -> list[Tensor]:
-        """Returns each chunk's scores, or none if `seed` gives their gradient."""
-        scores = []
-        # A chunk's own graph lasts for a moment, so no budget or checkpoint is to see its saves.
-        with (
-            torch.autocast(self._device.type, enabled=False),
-            saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        ):
-            for start in range(0, self._layers[0].token_count, chunk_tokens):
-                rows = slice(start, start + chunk_tokens)
-                if seed is None:
-                    scores.append(self._run_chunk(score, rows, None))
-                else:
-                    self._run_chunk(score, rows, seed[rows])
-        return scores
-
-    def gradients(self) -> list[Tensor | None]:
-        of_layers = [each for layer in self._layers for each in layer.gradients]
-        return of_layers + self._operand_gradients
-
-    def _run_chunk(self, score: Score, rows: slice, seed: Tensor | None) -> Tensor:
-        outputs = [layer.forward(rows) for layer in self._layers]
-        with torch.enable_grad():
-            scores = score(self._formula.finish(iter(outputs), iter(self._operands)), rows)
-        if not scores.requires_grad:
-            return scores
-        leaves = [each for each in outputs + self._operands if each.requires_grad]
-        seed = torch.ones_like(scores) if seed is None else seed
-        found = iter(torch.autograd.grad(scores, leaves, seed))
-        for layer in self._layers:
-            if layer.is_differentiated:
-                layer.backward(rows, next(found))
-        for total in self._operand_gradients:
-            if total is not None:
-                total += next(found)
-        return scores.detach()
-
-
-def chunk_tokens_for(recipe: Recipe) -> int:
-    width = max(each.hidden.tensor.shape[-1] for each in recipe.linears)
-    *tokens, words = recipe.shape
-    return sizing.chunk_tokens(tokens=math.prod(tokens), width=width, words=words)
-
-
-def all_logits(recipe: Recipe) -> Tensor:
-    """The values only. `logits_backward` gives their gradients."""
-    tensors = recipe.tensors()
+def all_values(recipe: Recipe) -> Tensor:
+    """The tensor itself, with no graph. `backward` gives its gradients."""
     with torch.no_grad():
-        loop = _Loop(recipe.formula, tensors, [False] * len(tensors))
-        (logits,) = loop.run(_unscored, chunk_tokens=1 << 62)
-    return logits.reshape(recipe.shape).contiguous()
+        (rows,) = _Loop(*recipe.compile()).run()
+        return recipe.from_rows(rows, recipe.row)
 
 
-def logits_backward(
-    recipe: Recipe, gradient: Tensor, wanted: Sequence[bool]
+def backward(
+    program: Program, tensors: Sequence[Tensor], wanted: Sequence[bool], seeds: Seeds
 ) -> list[Tensor | None]:
+    """Runs the chunks again, and returns the gradients of `tensors`."""
     _refuse_second_derivatives()
-    loop = _Loop(recipe.formula, recipe.tensors(), wanted)
-    loop.run(_unscored, chunk_tokens_for(recipe), gradient.reshape(-1, recipe.shape[-1]))
+    loop = _Loop(program, tensors, wanted)
+    loop.run(seeds)
     return loop.gradients()
-
-
-def _unscored(logits: Tensor, rows: slice) -> Tensor:
-    return logits
 
 
 def _refuse_second_derivatives() -> None:
@@ -180,18 +204,18 @@ def _refuse_second_derivatives() -> None:
         )
 
 
-def token_losses(recipe: Recipe, score: Score, chunk_tokens: int) -> Tensor:
-    """The score of each token."""
-    losses = _TokenLosses.apply(recipe.formula, score, chunk_tokens, *recipe.tensors())
-    return with_hooks(losses, recipe)
+def token_values(recipe: Recipe) -> list[Tensor]:
+    """The results of the recipe's last op, each with a row for each token."""
+    program, tensors = recipe.compile()
+    return [with_hooks(each, recipe) for each in _TokenValues.apply(program, *tensors)]
 
 
-def summed_loss(recipe: Recipe, score: Score, chunk_tokens: int, is_constant: Tensor) -> Tensor:
-    """The sum of the scores, in at least float32. `is_constant` is true if no token counts."""
-    if not torch.is_grad_enabled() or torch.float16 in recipe.formula.dtypes:
-        return _total(token_losses(recipe, score, chunk_tokens))
-    total = _SummedLoss.apply(recipe.formula, score, chunk_tokens, is_constant, *recipe.tensors())
-    return with_hooks(total, recipe)
+def summed_loss(recipe: Recipe, is_constant: Tensor) -> Tensor:
+    """The sum of the tokens' losses, in at least float32. `is_constant` is true if none counts."""
+    program, tensors = recipe.compile()
+    if not torch.is_grad_enabled() or any(each.dtype == torch.float16 for each in program.steps):
+        return with_hooks(_total(*_TokenValues.apply(program, *tensors)), recipe)
+    return with_hooks(_SummedLoss.apply(program, is_constant, *tensors), recipe)
 
 
 def with_hooks(result: Tensor, recipe: Recipe) -> Tensor:
@@ -202,40 +226,34 @@ def with_hooks(result: Tensor, recipe: Recipe) -> Tensor:
 
 
 def _total(losses: Tensor) -> Tensor:
-    return losses.sum(dtype=_wide(losses.dtype))
+    return losses.sum(dtype=wide(losses.dtype))
 
 
-class _TokenLosses(torch.autograd.Function):
+class _TokenValues(torch.autograd.Function):
     """Runs the chunks again in backward."""
 
     @staticmethod
-    def forward(ctx: Any, formula: Formula, score: Score, chunk_tokens: int, *tensors: Any) -> Any:
-        ctx.formula, ctx.score, ctx.chunk_tokens = formula, score, chunk_tokens
+    def forward(ctx: Any, program: Program, *tensors: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.program = program
         ctx.save_for_backward(*tensors)
-        return torch.cat(_Loop(formula, tensors, [False] * len(tensors)).run(score, chunk_tokens))
+        return tuple(_Loop(program, tensors).run())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        _refuse_second_derivatives()
-        loop = _Loop(ctx.formula, ctx.saved_tensors, ctx.needs_input_grad[3:])
-        loop.run(ctx.score, ctx.chunk_tokens, gradient)
-        return None, None, None, *loop.gradients()
+    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
+        tensors = ctx.saved_tensors
+        for tensor, probe in zip(tensors, ctx.program.probes, strict=True):
+            check_weight(tensor, probe)
+        return None, *backward(ctx.program, tensors, ctx.needs_input_grad[1:], seeds)
 
 
 class _SummedLoss(torch.autograd.Function):
     """See Note [Gradients in the forward pass]."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        formula: Formula,
-        score: Score,
-        chunk_tokens: int,
-        is_constant: Tensor,
-        *tensors: Any,
-    ) -> Any:
-        loop = _Loop(formula, tensors, ctx.needs_input_grad[4:])
-        losses = torch.cat(loop.run(score, chunk_tokens))
+    def forward(ctx: Any, program: Program, is_constant: Tensor, *tensors: Tensor) -> Any:
+        loop = _Loop(program, tensors, ctx.needs_input_grad[2:])
+        (losses,) = loop.run()
         # Not saved tensors: backward begins with these, and scales them in place.
         ctx.gradients, ctx.is_constant = loop.gradients(), is_constant
         return _total(losses)
@@ -249,14 +267,14 @@ class _SummedLoss(torch.autograd.Function):
                 "Trying to backward through a chunked loss a second time. Pass retain_graph=True "
                 "to the first backward pass."
             )
-        multiply: Callable[[Tensor, Tensor], Tensor] = Tensor.mul
-        if not backward_keeps_graph():
-            multiply, ctx.gradients = Tensor.mul_, None
         # A mean of no tokens has an infinite gradient, and torch's loss still passes on zeros.
         scale = gradient.masked_fill(ctx.is_constant, 0)
+        multiply: Callable[[Tensor, Tensor], Tensor] = Tensor.mul
+        if not backward_keeps_graph():
+            multiply, ctx.gradients, ctx.is_constant = Tensor.mul_, None, None
         # With no dimensions, the scale would be rounded to bfloat16 before the multiplication.
         scaled = [
-            None if each is None else multiply(each, scale.view([1] * each.dim()))
+            None if each is None else multiply(each, scale.to(each.device).view([1] * each.dim()))
             for each in gradients
         ]
-        return None, None, None, None, *scaled
+        return None, None, *scaled

@@ -4,14 +4,18 @@ Note [Lazy logits are real to autograd]
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 A `LazyLogits` has a true `grad_fn`, its views are true views, and any op that reaches the
 dispatcher computes its values and runs on those. So it is right in any code, even a custom
-`autograd.Function`, which no override can see. Only memory depends on the shortcuts in ops.py.
+`autograd.Function`, which no override can see. Only memory depends on the shortcuts. Native code
+that goes around the dispatcher, and asks for the address, gets an error.
 
 A shortcut works from the recipe, and goes around the tensor's own `grad_fn`. That is right only
-while the recipe still describes the tensor, which `LazyLogits.recipe` decides.
+while the recipe still describes the tensor, which `LazyLogits.recipe` decides. It also means that
+no gradient arrives at that `grad_fn`, so each way to ask for one is refused.
 """
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -21,13 +25,14 @@ from torch_storage_ext._torch.deferral import (
     backward_keeps_graph,
     is_fsdp_hook,
     is_tracker_hook,
+    name_in_torch,
     only_reads,
     skipping_subclasses,
     without_data,
 )
-from torch_storage_ext._torch.pytree import tree_map_only
+from torch_storage_ext._torch.pytree import tree_leaves, tree_map_only
 from torch_storage_ext._torch.schemas import is_inplace_view
-from torch_storage_ext.integrations._loss.chunks import all_logits, logits_backward, with_hooks
+from torch_storage_ext.integrations._loss.chunks import all_values, backward, with_hooks
 from torch_storage_ext.integrations._loss.recipe import Recipe
 
 # Views that need no values. Any other view is a plain tensor, which may be written to unseen.
@@ -35,41 +40,44 @@ _VIEWS = {"as_strided", "detach", "alias", "view", "select", "slice", "transpose
 # These reach a tensor's memory without the dispatcher. The second set lets the caller write to it.
 _READERS = {"__repr__", "__format__", "tolist", "__deepcopy__", "__reduce_ex__"}
 _EXPOSERS = {"data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__"}
-_GET_DATA = cast(Any, Tensor.data).__get__
 
 
 @dataclass
 class Tally:
-    """What a block shares with its logits.
+    """What a thread's blocks share with their logits.
 
     Attributes:
         chunk_tokens: A fixed size of chunk, or None to follow the shapes.
-        chunked_count: How many losses have been chunked.
-        obstacle: The first thing that stood in the way of chunking since the block last cleared it.
+        chunked_count: How many results have been computed in chunks, or were too small to need it.
+        obstacle: The last thing that stood in the way of chunking.
+        running_models: The blocks whose models have been called, and have not yet returned.
     """
 
     chunk_tokens: int | None = None
     chunked_count: int = 0
     obstacle: str | None = None
-
-    def note(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+    running_models: set[object] = field(default_factory=set)
 
 
 class _Memory:
     """The memory that a `LazyLogits` shares with its views. It is filled on first use."""
 
-    def __init__(self, recipe: Recipe, tally: Tally) -> None:
-        self.recipe = recipe
-        self.tally = tally
+    def __init__(self, recipe: Recipe, layout: Tensor, tally: Tally) -> None:
+        self.recipe, self.layout, self.tally = recipe, layout, tally
         self.filled: Tensor | None = None
         self.is_exposed = False  # It may have been written to, and so differ from the recipe.
+        self.obstacles: list[str] = []
 
-    def read(self, reader: str, *, may_write: bool) -> Tensor:
-        self.is_exposed |= may_write
-        self.tally.note(f"`{reader}` needs all the logits at once")
+    def note(self, obstacle: str) -> None:
+        self.tally.obstacle = obstacle
+        self.obstacles[:] = self.obstacles or [obstacle]
+
+    def fill(self) -> Tensor:
         if self.filled is None:
-            self.filled = all_logits(self.recipe)
+            values, strides = all_values(self.recipe), self.layout.stride()
+            if values.stride() != strides:
+                values = values.new_empty_strided(values.shape, strides).copy_(values)
+            self.filled = values
         return self.filled
 
 
@@ -79,23 +87,23 @@ class _Description(NamedTuple):
     recipe: Recipe
     recipe_of_base: Recipe
     grad_fn: object
-    requires_grad: bool
-    had_gradients_on: bool
 
 
 class LazyLogits(Tensor):
     """See Note [Lazy logits are real to autograd]."""
 
-    # By the function's name. ops.py fills it. A shortcut that returns None does not apply.
-    shortcuts: ClassVar[dict[str, Callable[..., Tensor | None]]] = {}
+    # By the function's name. A shortcut that returns None does not apply.
+    shortcuts: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     _memory: _Memory
     _description: _Description | None = None
 
     @staticmethod
-    def of(recipe: Recipe, tally: Tally) -> "LazyLogits":
-        """New, contiguous logits."""
-        made: LazyLogits = _Link.apply(recipe, tally, None, *recipe.tensors())
+    def of(recipe: Recipe, tally: Tally, like: Tensor | None = None) -> "LazyLogits":
+        """New logits. They are contiguous, or have their dimensions in the order of `like`."""
+        like = torch.empty(recipe.shape, device="meta") if like is None else like
+        memory = _Memory(recipe, torch.empty_like(like, dtype=recipe.dtype), tally)
+        made: LazyLogits = _Link.apply(recipe, memory, None, *recipe.tensors())
         with_hooks(made._describe(recipe), recipe)
         return made
 
@@ -106,9 +114,9 @@ class LazyLogits(Tensor):
 
     def overwrite(self, recipe: Recipe) -> "LazyLogits | None":
         """An in-place op. None if these logits are a view, or have been computed."""
-        if self._memory.recipe is not self.recipe or self._memory.filled is not None:
+        if self._recipe_of_values() is not self._memory.recipe or self._memory.filled is not None:
             return None
-        _Link.apply(recipe, self.tally, self, *recipe.tensors())
+        _Link.apply(recipe, self._memory, self, *recipe.tensors())
         self._memory.recipe = recipe
         return self._describe(recipe)
 
@@ -118,64 +126,76 @@ class LazyLogits(Tensor):
 
     @property
     def recipe(self) -> Recipe | None:
-        """None if it would not give this tensor's values and gradients."""
-        known = self._description
-        if known is None or self._memory.is_exposed or not known.recipe.is_current():
+        """None if it would not give this tensor's values, and the gradients that are wanted now."""
+        if (recipe := self._recipe_of_values()) is None:
             return None
-        if (
-            self._memory.recipe is known.recipe_of_base
-            and self.grad_fn is known.grad_fn
-            and self.requires_grad == known.requires_grad
-        ):
-            return known.recipe if known.had_gradients_on or not torch.is_grad_enabled() else None
-        self.tally.note(
-            "the logits were written to, or went through a custom Function, as they do on leaving "
-            "DDP with find_unused_parameters=True"
+        if not (self.requires_grad and torch.is_grad_enabled()):
+            return recipe.detached()
+        if self.grad_fn is not None and self.grad_fn is cast(Any, self._description).grad_fn:
+            return recipe
+        self._memory.note(
+            "the logits went through a custom Function, as they do on leaving DDP with "
+            "find_unused_parameters=True"
         )
         return None
 
+    def _recipe_of_values(self) -> Recipe | None:
+        known, memory = self._description, self._memory
+        if known is None or memory.is_exposed or memory.recipe is not known.recipe_of_base:
+            return None
+        return known.recipe
+
     def _describe(self, recipe: Recipe) -> "LazyLogits":
-        self._description = _Description(
-            recipe, self._memory.recipe, self.grad_fn, self.requires_grad, torch.is_grad_enabled()
-        )
+        self._description = _Description(recipe, self._memory.recipe, self.grad_fn)
         return self
 
-    def _filled(self, reader: str, *, may_write: bool) -> Tensor:
-        whole = self._memory.read(reader, may_write=may_write)
+    def _read(self, reader: str, *, may_write: bool) -> Tensor:
+        memory, own = self._memory, self._recipe_of_values()
+        memory.note(f"`{reader}` needs all the logits at once")
+        is_small_part = own is not None and 2 * self.numel() <= memory.layout.numel()
+        if own is not None and is_small_part and not may_write and memory.filled is None:
+            return all_values(own)
+        whole = memory.fill()
+        memory.is_exposed |= may_write
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
-
-    def _alias(self, layout: Tensor) -> "LazyLogits":
-        alias = without_data(LazyLogits, layout, self.device)
-        alias._memory = self._memory
-        return alias
 
     def meta_layout(self) -> Tensor:
         """A meta tensor that is laid out like this one."""
-        whole = torch.empty(self._memory.recipe.shape, dtype=self.dtype, device="meta")
+        whole = torch.empty(self._memory.layout.numel(), dtype=self.dtype, device="meta")
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def register_hook(self, hook: Any) -> Any:
         hooks = (self._description or self._memory).recipe.hooks
         if hook not in hooks and not is_tracker_hook(hook):
-            if not is_fsdp_hook(hook):
-                _refuse_gradient("register_hook")
-            hooks.append(hook)
+            if is_fsdp_hook(hook):
+                hooks.append(hook)
+            else:
+                _refuse_gradient("register_hook", self)
         return super().register_hook(hook)
-
-    def retain_grad(self) -> None:
-        _refuse_gradient("retain_grad")
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        shortcut = cls.shortcuts.get(name)
+        name, kwargs = name_in_torch(func), dict(kwargs or {})
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        shortcut = cls.shortcuts.get(name) if args and kwargs.get("out") is None else None
         if shortcut and (result := shortcut(func, *args, **kwargs)) is not None:
             return result
-        if name in _READERS or name in _EXPOSERS or func == _GET_DATA:
-            filled = args[0]._filled(name, may_write=name not in _READERS)
-            return func(filled.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+        if name in _READERS or name in _EXPOSERS:
+            values = args[0]._read(name, may_write=name in _EXPOSERS)
+            return func(values.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+        if name == "data=":
+            raise RuntimeError(
+                "The `data` of the logits of a chunked loss cannot be replaced. Use an op that "
+                "returns a new tensor."
+            )
+        if func is torch.autograd.grad:
+            _refuse_gradient("torch.autograd.grad", args[1])
+        # `backward(inputs=...)` retains a gradient without asking.
+        elif name == "retain_grad" or (name == "grad" and args[0].retains_grad):
+            _refuse_gradient(name, args[0])
         return skipping_subclasses(func, args, kwargs)
 
     @classmethod
@@ -184,9 +204,12 @@ class LazyLogits(Tensor):
     ) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if func.namespace == "aten" and name in _VIEWS:
-            layout = func(args[0].meta_layout(), *args[1:], **kwargs)
-            if layout.dtype == args[0].dtype:
-                return args[0]._alias(layout)
+            base = args[0]
+            layout = func(base.meta_layout(), *args[1:], **kwargs)
+            if layout.dtype == base.dtype:
+                alias = _over(base._memory, layout)
+                alias._description = base._description if name == "detach" else None
+                return alias
         if is_inplace_view(func):
             raise RuntimeError(
                 f"`{name}` cannot change the layout of the logits of a chunked loss. Use an op "
@@ -198,17 +221,24 @@ class LazyLogits(Tensor):
             may_write = id(logits) not in read
             if may_write and name.startswith("_foreach"):  # Autograd would miss the write.
                 torch.autograd.graph.increment_version(logits)
-            return logits._filled(name, may_write=may_write)
+            return logits._read(name, may_write=may_write)
 
         args, kwargs = tree_map_only(cls, fill, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _refuse_gradient(method: str) -> None:
-    raise RuntimeError(
-        f"`{method}` cannot be used on the logits of a chunked loss, because their gradient never "
-        "exists in one piece."
-    )
+def _over(memory: _Memory, layout: Tensor) -> LazyLogits:
+    made = without_data(LazyLogits, layout, memory.recipe.device)
+    made._memory = memory
+    return made
+
+
+def _refuse_gradient(asker: str, tensors: object) -> None:
+    if any(isinstance(each, LazyLogits) and not each.is_leaf for each in tree_leaves(tensors)):
+        raise RuntimeError(
+            f"`{asker}` cannot be used on the logits of a chunked loss, because their gradient "
+            "never exists in one piece."
+        )
 
 
 class _Link(torch.autograd.Function):
@@ -216,23 +246,20 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, recipe: Recipe, tally: Tally, target: LazyLogits | None, *tensors: Any
+        ctx: Any, recipe: Recipe, memory: _Memory, target: LazyLogits | None, *tensors: Any
     ) -> LazyLogits:
         ctx.set_materialize_grads(False)
-        ctx.logits_recipe = recipe
-        if target is not None:
-            ctx.mark_dirty(target)
-            return target
-        layout = torch.empty(recipe.shape, dtype=recipe.formula.dtypes[-1], device="meta")
-        made = without_data(LazyLogits, layout, recipe.device)
-        made._memory = _Memory(recipe, tally)
-        return made
+        ctx.recipe, ctx.logits_obstacles = recipe, memory.obstacles
+        if target is None:
+            return _over(memory, memory.layout)
+        ctx.mark_dirty(target)
+        return target
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        recipe = ctx.logits_recipe
+        recipe = ctx.recipe
         if not backward_keeps_graph():
-            ctx.logits_recipe = None
+            ctx.recipe = None
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
         if recipe is None:
@@ -240,17 +267,29 @@ class _Link(torch.autograd.Function):
                 "Trying to backward through the logits of a chunked loss a second time. Pass "
                 "retain_graph=True to the first backward pass."
             )
-        return None, None, None, *logits_backward(recipe, gradient, ctx.needs_input_grad[3:])
+        warnings.warn(
+            f"A part of the loss was not chunked, because {_cause(ctx)}. The gradients are right, "
+            "but that part takes as much memory as without `chunked_loss`.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        program, tensors = recipe.compile()
+        seed = recipe.rows_last(gradient).reshape(program.token_count, math.prod(recipe.row))
+        return None, None, None, *backward(program, tensors, ctx.needs_input_grad[3:], [seed])
 
 
-def needs_all_logits(loss: Tensor) -> bool:
-    """Whether some of the gradient of `loss` goes through logits that were computed in full."""
+def _cause(link: Any) -> str:
+    return str(next(iter(link.logits_obstacles), "it needs all the logits at once"))
+
+
+def obstacle_in(loss: Tensor) -> str | None:
+    """Why some of the gradient of `loss` goes through logits in full, if any does."""
     pending, seen = [loss.grad_fn], set()
     while pending:
         node = pending.pop()
-        if hasattr(node, "logits_recipe"):
-            return True
+        if hasattr(node, "logits_obstacles"):
+            return _cause(node)
         if node is not None and node not in seen:
             seen.add(node)
             pending.extend(each for each, _ in node.next_functions)
-    return False
+    return None

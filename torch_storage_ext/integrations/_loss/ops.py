@@ -1,191 +1,298 @@
-"""The ops that add to a recipe in place of computing the logits, and the loss that ends it.
+"""The ops that work on each token's logits.
 
-Each takes the function that was called and its arguments. It returns None for a call that it does
-not understand, which then runs on the full logits. Dtypes, shapes and errors come from a trial of
-the function itself, on tensors without elements or without data.
+One whose result is as large as the logits adds to their recipe. One that leaves a few values for
+each token runs at once, in chunks, and returns a plain tensor.
+
+Each shortcut takes the function that was called and its arguments. It returns None for a call that
+it does not understand, which then runs on the full logits. Dtypes, devices and errors come from a
+trial of the function itself, on no tokens.
 """
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from torch_storage_ext._torch.deferral import share_storage
-from torch_storage_ext.integrations._loss.chunks import chunk_tokens_for, summed_loss, token_losses
-from torch_storage_ext.integrations._loss.logits import LazyLogits
-from torch_storage_ext.integrations._loss.recipe import Recipe
+from torch_storage_ext._torch.deferral import name_in_torch
+from torch_storage_ext.integrations._loss.chunks import token_values, wide
+from torch_storage_ext.integrations._loss.logits import LazyLogits, Tally
+from torch_storage_ext.integrations._loss.recipe import Function, Leaf, Node, Op, Recipe, in_order
 
-Function = Callable[..., Any]
-
-# Autocast leaves all of these alone.
-_POINTWISE = ["add", "sub", "mul", "div", "true_divide", "neg", "tanh", "sigmoid", "clamp", "clip"]
-_OPERATORS = ["__add__", "__sub__", "__mul__", "__truediv__", "__radd__", "__rsub__", "__rmul__"]
+_POINTWISE = """
+    abs add addcdiv addcmul clamp clamp_max clamp_min clip cos div divide entr eq erf exp exp2 expm1
+    ge gelu gt hardtanh isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_sigmoid
+    logaddexp logical_and logical_not logical_or lt masked_fill maximum minimum mul multiply
+    nan_to_num ne neg negative pow reciprocal relu rsqrt sigmoid sign silu sin softplus sqrt square
+    sub subtract tanh true_divide where xlogy
+""".split()  # noqa: SIM905
+_OPERATORS = """
+    add and eq ge gt invert le lt mul ne or pow radd rdiv rmul rpow rsub rtruediv sub truediv
+""".split()  # noqa: SIM905
 _IN_PLACE = [f"{name}_" for name in _POINTWISE] + ["__iadd__", "__isub__", "__imul__", "__idiv__"]
-_CASTS = ["to", "type_as", "float", "double", "half", "bfloat16"]
-# A recipe is a tree, so a loop that feeds logits back into themselves would make it explode.
-_MOST_INTERMEDIATES = 64
+_CASTS = ["to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "xpu"]
+# Ops along one dimension. The result of the first kind has the shape of the input.
+_SCANS = ["softmax", "log_softmax", "cumsum", "logcumsumexp"]
+_REDUCTIONS = """
+    all amax amin any argmax argmin count_nonzero gather kthvalue logsumexp max mean min norm std
+    sum take_along_dim topk var vector_norm
+""".split()  # noqa: SIM905
+_THIRD_IS_DIM = {"kthvalue", "norm", "take_along_dim", "topk", "vector_norm"}  # Or else the second.
+# A reduction over more than the words is this one over the words, and then itself over the results.
+_FIRST_STAGES = {name: name for name in ["sum", "mean", "logsumexp", "any", "all"]}
+# These share the gradient evenly among ties, which two stages would not.
+_EXTREMES = {"amax": "amax", "max": "amax", "amin": "amin", "min": "amin"}
+# A loop that feeds logits back into themselves would otherwise make a recipe without end.
+_MOST_NODES = 128
+
+
+class Trial(NamedTuple):
+    """An op on lazy logits.
+
+    Attributes:
+        recipe: It ends with the op, and still has the shape of the logits.
+        result: What the op returns for no tokens.
+    """
+
+    recipe: Recipe
+    result: Any
+    tally: Tally
+
+    def now(self) -> Any:
+        """Runs it in chunks."""
+        self.tally.chunked_count += 1
+        parts = [self.recipe.from_rows(e, tuple(e.shape[1:])) for e in token_values(self.recipe)]
+        return parts[0] if isinstance(self.result, Tensor) else type(self.result)(parts)
 
 
 def is_plain(tensor: object) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter)
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided  # type: ignore[attr-defined]
 
 
-def _no_tokens(logits: Tensor) -> Tensor:
-    return torch.empty(0, logits.shape[-1], dtype=logits.dtype, device=logits.device)
-
-
-def _recipe_of(logits: object) -> Recipe | None:
+def recipe_of(logits: object) -> Recipe | None:
     return logits.recipe if isinstance(logits, LazyLogits) else None
 
 
-def _extended(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe | None:
-    """The recipe for a pointwise op, if its other tensors are the same for every token."""
-    if any(isinstance(each, Tensor) for each in kwargs.values()):
+def try_op(func: Function, /, *args: Any, **kwargs: Any) -> Trial | None:
+    """`func` gets a chunk's rows in place of each tensor. A plain one broadcasts over tokens."""
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
+    tensors = {key: each for key, each in given.items() if isinstance(each, Tensor)}
+    lazy = {key: each for key, each in tensors.items() if isinstance(each, LazyLogits)}
+    recipes = {key: recipe for key, each in lazy.items() if (recipe := each.recipe)}
+    if not lazy or len(recipes) < len(lazy):
         return None
-    logits = next((each for each in args if isinstance(each, LazyLogits)), None)
-    if logits is None:
+    first = next(iter(recipes.values()))
+    if any((e.tokens, e.row_dims) != (first.tokens, first.row_dims) for e in recipes.values()):
         return None
-    parts, trial = list(args), list(args)
-    for index, each in enumerate(args):
-        if isinstance(each, LazyLogits):
-            if each.shape != logits.shape or (recipe := each.recipe) is None:
-                return None
-            parts[index], trial[index] = recipe, _no_tokens(each)
-        elif isinstance(each, Tensor):
-            is_one_row = each.dim() <= logits.dim() and each.shape[:-1].numel() == 1
-            fits_row = each.numel() in (1, logits.shape[-1]) and each.layout == torch.strided
-            if not (is_plain(each) and is_one_row and fits_row):
-                return None
-            trial[index] = each.detach().flatten() if each.dim() else each.detach()
-    dtype = func(*trial, **kwargs).dtype
-    recipe = Recipe.of_op(func, parts, kwargs, dtype)
-    is_small = len(recipe.formula.dtypes) <= _MOST_INTERMEDIATES
-    return recipe if dtype.is_floating_point and is_small else None
-
-
-def _pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
-    if (recipe := _extended(func, args, kwargs)) is None:
+    inputs: list[tuple[Node, Tensor]] = []
+    for key, tensor in tensors.items():
+        if key in recipes:
+            inputs.append((recipes[key].node, recipes[key].no_rows()))
+        elif operand := _operand(tensor, first):
+            inputs.append(operand)
+        else:
+            return None
+    nodes, samples = zip(*inputs, strict=True)
+    if len(in_order(nodes)) >= _MOST_NODES:
         return None
-    return LazyLogits.of(recipe, next(each for each in args if isinstance(each, LazyLogits)).tally)
+    function = _on_rows(func, {**given, **dict.fromkeys(tensors)}, list(tensors), first.device.type)
+    result = function(*samples)
+    lead = result if isinstance(result, Tensor) else result[0]
+    recipe = replace(
+        first,
+        node=Op(function, nodes, lead.dtype),
+        dtype=lead.dtype,
+        device=lead.device,
+        chunk_tokens=min(each.chunk_tokens for each in recipes.values()),
+        hooks=list(dict.fromkeys(hook for each in recipes.values() for hook in each.hooks)),
+    )
+    return Trial(recipe, result, next(iter(lazy.values())).tally)
 
 
-def _in_place(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
+def _operand(tensor: Tensor, recipe: Recipe) -> tuple[Leaf, Tensor] | None:
+    """A copy of a plain tensor, and its part in a trial. The op's result would be no smaller."""
+    missing = len(recipe.shape) - tensor.dim()
+    if not is_plain(tensor) or missing < 0:
+        return None
+    if tensor.dim() == 0:
+        return Leaf(tensor.clone()), tensor.detach()
+    if len(recipe.row_dims) > 1:
+        return None
+    rows = recipe.rows_last(tensor[(None,) * missing])
+    rows = rows if recipe.row_dims else rows.unsqueeze(-1)
+    *tokens, width = rows.shape
+    if any(size not in (1, wanted) for size, wanted in zip(tokens, recipe.tokens, strict=True)):
+        return None
+    rows = rows.clone()
+    if tuple(tokens) != recipe.tokens and all(size == 1 for size in tokens):
+        return Leaf(rows.reshape(1, width)), rows.detach().reshape(1, width)
+    return Leaf(rows.expand(*recipe.tokens, width), is_per_token=True), rows.new_empty(0, width)
+
+
+def _on_rows(func: Function, given: dict[Any, Any], keys: list[Any], device_type: str) -> Function:
+    """A function of the arguments that `keys` names, which runs under today's autocast."""
+    dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+
+    def function(*rows: Tensor) -> Any:
+        named = {**given, **dict(zip(keys, rows, strict=True))}
+        args = [named.pop(key) for key in given if isinstance(key, int)]
+        with torch.autocast(device_type, dtype, enabled, cache_enabled=False):
+            return func(*args, **named)
+
+    return function
+
+
+def _same_shape(trial: Trial | None) -> Recipe | None:
+    if trial is None or not isinstance(trial.result, Tensor) or trial.result.is_complex():
+        return None
+    if trial.result.shape != trial.recipe.no_rows().shape:
+        return None
+    return trial.recipe if trial.result.is_floating_point() else trial.recipe.detached()
+
+
+def pointwise(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
+    if kwargs.get("inplace") or "memory_format" in kwargs:
+        return None
+    if len(args) + len(kwargs) == 1 and name_in_torch(func) == "where":  # That is `nonzero`.
+        return None
+    if (recipe := _same_shape(try_op(func, *args, **kwargs))) is None:
+        return None
+    first = next(each for each in (*args, *kwargs.values()) if isinstance(each, LazyLogits))
+    return LazyLogits.of(recipe, first.tally, first.meta_layout())
+
+
+def in_place(func: Function, logits: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
     def on_a_copy(first: Tensor, *rest: Any, **kwargs: Any) -> Any:
         return func(first.clone(), *rest, **kwargs)
 
-    if not args or not isinstance(args[0], LazyLogits):
+    if not isinstance(logits, LazyLogits):
         return None
-    if args[0].requires_grad and not torch.is_grad_enabled():
+    if logits.requires_grad and not torch.is_grad_enabled():
         return None  # The values change and the gradient does not, which no recipe can say.
-    recipe = _extended(on_a_copy, args, kwargs)
-    return None if recipe is None else args[0].overwrite(recipe)
+    recipe = _same_shape(try_op(on_a_copy, logits, *args, **kwargs))
+    return None if recipe is None else logits.overwrite(recipe)
 
 
-def _cast(func: Function, logits: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
-    if _recipe_of(logits) is None:
+def _cast(func: Function, logits: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(each: object) -> object:
+        if isinstance(each, LazyLogits):
+            return torch.empty(0, 0, dtype=each.dtype, device=each.device)
+        return each
+
+    if not isinstance(logits, LazyLogits):  # Only the dtype and the device of the logits matter.
+        is_like = any(isinstance(each, LazyLogits) for each in args)
+        return func(logits, *map(stand_in, args), **kwargs) if is_like else None
+    if "memory_format" in kwargs:
         return None
-    before = _no_tokens(logits)
-    args = tuple(_no_tokens(each) if isinstance(each, LazyLogits) else each for each in args)
-    after = func(before, *args, **kwargs)
+    before = stand_in(logits)
+    after = func(before, *map(stand_in, args), **kwargs)
     if after is before:
-        return logits  # type: ignore[no-any-return]
-    if after.device != before.device or not after.is_floating_point():
+        return logits
+    if not isinstance(after, Tensor) or after.is_meta:
         return None
-    return _pointwise(Tensor.to, logits, after.dtype)
-
-
-def _rearranged(logits: LazyLogits, before: Tensor, after: Tensor, pick: Function) -> Tensor | None:
-    """Other tokens' logits. They are a view if the layout `after` is a view of `before`."""
-    if (recipe := logits.recipe) is None or after.numel() == 0:
+    # Under `device_map`, a model moves its own logits. Others do so to free the card.
+    if after.is_cpu and not logits.is_cpu and not logits.tally.running_models:
         return None
-    if share_storage(before, after):
-        return logits.view_of(recipe.select(pick), after)
-    return LazyLogits.of(recipe.select(pick), logits.tally)
+    return pointwise(Tensor.to, logits, after.device, after.dtype)
 
 
-def _reshape(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
-    if not args or _recipe_of(logits := args[0]) is None:
+def _along(func: Function, logits: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An op that takes a dimension."""
+    name = name_in_torch(func)
+    if name in ("max", "min") and args and isinstance(args[0], Tensor):
+        return pointwise(func, logits, *args, **kwargs)
+    if (recipe := recipe_of(logits)) is None:
         return None
-    before = logits.meta_layout()
-    after = func(before, *args[1:], **kwargs)
-    if after is before:
-        return logits  # type: ignore[no-any-return]
-    if after.shape[-1:] != before.shape[-1:] or after.dtype != before.dtype:
+    place = int(name in _THIRD_IS_DIM)
+    named = {"dim" if key == "axis" else key: each for key, each in kwargs.items()}
+    given = args[place] if len(args) > place else named.get("dim")
+    given = -1 if given is None and name in ("topk", "kthvalue") else given
+    rank = len(recipe.shape)
+    dims: list[Any] = list(given) if isinstance(given, tuple | list) else [given]
+    dims = list(range(rank)) if given is None else dims
+    if not dims or not all(type(each) is int and -rank <= each < rank for each in dims):
         return None
-    return _rearranged(logits, before, after, lambda hidden: hidden.reshape(*after.shape[:-1], -1))
+    dims = [each % rank for each in dims]
+
+    def along(dim: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if len(args) > place:
+            return (*args[:place], dim, *args[place + 1 :]), named
+        return args, {**named, "dim": dim}
+
+    if given is not None and tuple(dims) == recipe.row_dims and len(dims) == 1:
+        return _along_words(func, logits, *along(-1))
+    if given is not None and len(recipe.row_dims) == 2 and dims == [recipe.row_dims[0]]:
+        return _across_stack(func, logits, *along(1))
+    if set(dims) >= set(recipe.row_dims):
+        return _in_two_stages(func, logits, args, kwargs)
+    return None
 
 
-def _index(func: Function, logits: Any, index: Any) -> Tensor | None:
-    parts = index if isinstance(index, tuple) else (index,)
-    is_known = [type(each) in (int, slice, type(...), Tensor) for each in parts]
-    if (recipe := _recipe_of(logits)) is None or not parts or not all(is_known):
-        return None
-    tensors = [each for each in parts if isinstance(each, Tensor)]
-    masks = [each for each in tensors if each.dtype in (torch.bool, torch.uint8)]
-    dimensions = len(parts) + sum(mask.dim() - 1 for mask in masks)
-    reaches_words = dimensions >= logits.dim() or any(each is ... for each in parts)
-    if reaches_words and parts[-1] is not ...:
-        words = range(logits.shape[-1])
-        if not isinstance(parts[-1], slice) or words[parts[-1]] != words:
+def _along_words(func: Function, logits: LazyLogits, args: Any, kwargs: Any) -> Any:
+    name = name_in_torch(func)
+    if name in _SCANS:
+        recipe = _same_shape(try_op(func, logits, *args, **kwargs))
+        return recipe and LazyLogits.of(recipe, logits.tally)
+    recipe = recipe_of(logits)
+    for index in (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)):
+        if recipe is None or not is_plain(index) or index.dim() != logits.dim():
             return None
-        parts = (*parts[:-1], slice(None))
-    if tensors:
-        return LazyLogits.of(recipe.select(lambda hidden: hidden[parts]), logits.tally)
-    before = logits.meta_layout()
-    return _rearranged(logits, before, before[index], lambda hidden: hidden[parts])
+        if recipe.rows_last(index).shape[:-1] != recipe.tokens:
+            return None  # `gather` would take only the first tokens.
+    trial = try_op(func, logits, *args, **kwargs)
+    return trial and trial.now()
 
 
-def _cross_entropy(
-    func: Function,
-    input: Any,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    recipe = _recipe_of(input)
-    if (
-        func is not functional.cross_entropy
-        or recipe is None
-        or not (is_plain(target) and input.dim() == 2 and target.shape == input.shape[:1])
-        or (weight is not None and (weight.requires_grad or not is_plain(weight)))
-        or (size_average, reduce) != (None, None)
-        or reduction not in ("none", "sum", "mean")
-    ):
+def _in_two_stages(func: Function, logits: LazyLogits, args: Any, kwargs: Any) -> Any:
+    name = name_in_torch(func)
+    has_gradient = logits.requires_grad and torch.is_grad_enabled()
+    stage = _FIRST_STAGES.get(name) or (None if has_gradient else _EXTREMES.get(name))
+    if stage is None or (name in ("max", "min") and (args or kwargs)):
         return None
-    settings = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    dtype = func(_no_tokens(input), target[:0], weight, reduction="none", **settings).dtype
-    # Backward may read these, and autograd will not check them for writes.
-    target = target.clone()
-    weight = None if weight is None else weight.to(dtype, copy=True)
-
-    def score(logits: Tensor, rows: slice) -> Any:
-        return func(logits, target[rows], weight, reduction="none", **settings)
-
-    if dtype != input.dtype:  # Autocast would have cast them.
-        recipe = Recipe.of_op(Tensor.to, (recipe, dtype), {}, dtype)
-    chunk_tokens = input.tally.chunk_tokens or chunk_tokens_for(recipe)
-    input.tally.chunked_count += 1
-    if reduction == "none":
-        return token_losses(recipe, score, chunk_tokens)
-    counts = target != ignore_index
-    total = summed_loss(recipe, score, chunk_tokens, is_constant=~counts.any())
-    if reduction == "mean":
-        shares = counts if weight is None else weight[(target * counts).long()] * counts
-        total = total / shares.sum(dtype=total.dtype)
-    return total.to(dtype)
+    first = getattr(torch, stage)
+    if stage in ("sum", "mean") and logits.is_floating_point():
+        first = functools.partial(first, dtype=wide(kwargs.get("dtype") or logits.dtype))
+    if (trial := try_op(first, logits, -1)) is None:
+        return None
+    rows = trial.now()
+    for dim in sorted(trial.recipe.row_dims):
+        rows = rows.unsqueeze(dim)
+    one = torch.zeros([1] * logits.dim(), dtype=logits.dtype, device=logits.device)
+    return func(rows, *args, **kwargs).to(func(one, *args, **kwargs).dtype)
 
 
-LazyLogits.shortcuts.update(
-    dict.fromkeys([*_POINTWISE, *_OPERATORS, "clone"], _pointwise),
-    **dict.fromkeys(_IN_PLACE, _in_place),
+def _stack(func: Function, parts: Any, dim: int = 0, out: None = None) -> Tensor | None:
+    """Each token's row then holds its logits from all the parts."""
+    if not all(isinstance(each, LazyLogits) and each.shape == parts[0].shape for each in parts):
+        return None
+    trial = try_op(lambda *rows: torch.cat(rows, -1), *parts)
+    rank = parts[0].dim() + 1
+    if trial is None or len(trial.recipe.row_dims) != 1 or not -rank <= dim < rank:
+        return None
+    dim, shape, (words,) = dim % rank, trial.recipe.shape, trial.recipe.row_dims
+    shape, row_dims = (*shape[:dim], len(parts), *shape[dim:]), (dim, words + (words >= dim))
+    return LazyLogits.of(replace(trial.recipe, shape=shape, row_dims=row_dims), trial.tally)
+
+
+def _across_stack(func: Function, logits: LazyLogits, args: Any, kwargs: Any) -> Tensor | None:
+    stacked = recipe_of(logits)
+    if stacked is None or any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
+        return None
+    row, (dim, words) = stacked.row, stacked.row_dims
+    trial = try_op(lambda rows: func(rows.unflatten(1, row), *args, **kwargs), logits)
+    if trial is None:
+        return None
+    shape = stacked.shape[:dim] + stacked.shape[dim + 1 :]
+    recipe = replace(trial.recipe, shape=shape, row_dims=(words - (words > dim),))
+    checked = _same_shape(trial._replace(recipe=recipe))
+    return None if checked is None else LazyLogits.of(checked, logits.tally)
+
+
+SHORTCUTS: dict[str, Function] = {
+    **dict.fromkeys([*_POINTWISE, *(f"__{name}__" for name in _OPERATORS), "clone"], pointwise),
+    **dict.fromkeys(_IN_PLACE, in_place),
     **dict.fromkeys(_CASTS, _cast),
-    **dict.fromkeys(["view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"], _reshape),
-    __getitem__=_index,
-    cross_entropy=_cross_entropy,
-)
+    **dict.fromkeys(_SCANS + _REDUCTIONS, _along),
+}
+SHORTCUTS["stack"] = _stack

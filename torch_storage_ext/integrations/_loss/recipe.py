@@ -1,147 +1,183 @@
-"""How to compute the logits of any tokens: linear layers, and then pointwise ops.
+"""How to compute the logits of any tokens: a small graph, in which each value has a row a token.
 
-A head has one linear layer, or one more for each adapter on it.
+It begins with a product for the head, and one more for each adapter on it. The ops that follow
+never mix rows, so picking other tokens only changes the leaves.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_storage_ext._torch.deferral import write_count
+from torch_storage_ext.integrations._loss.weight import HeadWeight
 
 Hook = Callable[[Tensor], Any]
+Function = Callable[..., Any]
 
 
-class Source:
-    """A tensor that will be read later, and must by then be unchanged."""
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A tensor that nobody else can write to, or the head's weight.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self._write_count = write_count(tensor)
+    Attributes:
+        is_per_token: If so, it has the shape of the tokens and one more dimension. If not, every
+            chunk gets all of it.
+    """
 
-    def is_unchanged(self) -> bool:
-        return write_count(self.tensor) == self._write_count
+    source: Tensor | HeadWeight
+    is_per_token: bool = False
+    is_detached: bool = False
 
-    def copy(self) -> None:
-        """Makes later changes harmless. Gradients still reach the original."""
-        if self.is_unchanged():
-            with torch.enable_grad():
-                self.tensor = self.tensor.clone()
-            self._write_count = write_count(self.tensor)
+    @property
+    def tensor(self) -> Tensor:
+        tensor = self.source.tensor if isinstance(self.source, HeadWeight) else self.source
+        return tensor.detach() if self.is_detached else tensor
+
+    def read(self) -> Tensor:
+        """The tensor, once it is certain to hold the right values."""
+        if isinstance(self.source, HeadWeight):
+            self.source.check()
+        if self.tensor.is_inference() and torch.is_grad_enabled():
+            return self.tensor.clone()  # Autograd could not save it.
+        return self.tensor
 
 
-class Linear(NamedTuple):
-    """`hidden` has the shape of the logits, except for its last dimension."""
+@dataclass(frozen=True, eq=False)
+class Op:
+    """`function(*inputs)`. With no function, a linear layer of leaves, computed in `dtype`."""
 
-    hidden: Source
-    weight: Source
-    bias: Source | None
+    function: Function | None
+    inputs: tuple["Node", ...]
+    dtype: torch.dtype
 
 
-class Formula(NamedTuple):
+Node = Leaf | Op
+
+
+class Step(NamedTuple):
+    """An `Op` whose inputs are positions among a program's leaves and then its steps."""
+
+    function: Function | None
+    inputs: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Program(NamedTuple):
     """A recipe without its tensors, so that autograd can keep it and still own those.
 
     Attributes:
-        finish: Takes what it needs from the linear layers' outputs and from the operands, in order,
-            and returns the logits.
-        linear_dtypes: What each linear layer computes in. Autocast's choice is recorded here, and
-            recipes then run with autocast off.
-        op_dtypes: The result of each pointwise op.
+        probes: For each leaf, what `check_weight` needs before the program runs again.
     """
 
-    finish: Callable[[Iterator[Tensor], Iterator[Tensor]], Tensor]
-    linear_dtypes: tuple[torch.dtype, ...]
-    op_dtypes: tuple[torch.dtype, ...] = ()
-
-    @property
-    def dtypes(self) -> tuple[torch.dtype, ...]:
-        """Of every intermediate. The last is that of the logits."""
-        return self.linear_dtypes + self.op_dtypes
+    is_per_token: tuple[bool, ...]
+    probes: tuple[Tensor | None, ...]
+    steps: tuple[Step, ...]
+    token_count: int
+    chunk_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
-    """Logits that have not been computed.
+    """A tensor that has not been computed.
 
     Attributes:
-        operands: Tensors that are the same for every token, such as a learned temperature.
+        row_dims: The dimensions that make up a token's row. That is the one of the words, but a
+            single word has none, and a stack of logits has two. The others are the tokens'.
         hooks: To be called before any gradient passes through these logits. They must not care
             which gradient they are given, or how often.
     """
 
-    formula: Formula
-    linears: tuple[Linear, ...]
-    operands: tuple[Tensor, ...] = ()
+    node: Node
+    shape: tuple[int, ...]
+    row_dims: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    chunk_tokens: int
     hooks: list[Hook] = field(default_factory=list)
 
-    @staticmethod
-    def of_linear(linear: Linear, dtype: torch.dtype, hook: Hook) -> "Recipe":
-        return Recipe(Formula(lambda outputs, _: next(outputs), (dtype,)), (linear,), (), [hook])
-
-    @staticmethod
-    def of_op(
-        op: Callable[..., Tensor],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        dtype: torch.dtype,
-    ) -> "Recipe":
-        """Each of `args` is a recipe, an operand or a constant."""
-        parts = [_as_recipe(each) for each in args]
-        finishes = [part.formula.finish for part in parts]
-
-        def finish(outputs: Iterator[Tensor], operands: Iterator[Tensor]) -> Tensor:
-            return op(*[each(outputs, operands) for each in finishes], **kwargs)
-
-        formula = Formula(
-            finish,
-            tuple(each for part in parts for each in part.formula.linear_dtypes),
-            (*(each for part in parts for each in part.formula.op_dtypes), dtype),
-        )
-        return Recipe(
-            formula,
-            tuple(each for part in parts for each in part.linears),
-            tuple(each for part in parts for each in part.operands),
-            list(dict.fromkeys(each for part in parts for each in part.hooks)),
-        )
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(size for dim, size in enumerate(self.shape) if dim not in self.row_dims)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the tokens, and then the size of the vocabulary."""
-        hidden, weight, _ = self.linears[0]
-        return (*hidden.tensor.shape[:-1], weight.tensor.shape[0])
+    def row(self) -> tuple[int, ...]:
+        return tuple(self.shape[dim] for dim in self.row_dims)
 
     @property
-    def device(self) -> torch.device:
-        return self.linears[0].hidden.tensor.device
+    def has_words_last(self) -> bool:
+        return self.row_dims == (len(self.shape) - 1,)
+
+    def no_rows(self) -> Tensor:
+        """A chunk of no tokens, on which to try an op."""
+        return torch.empty(0, math.prod(self.row), dtype=self.dtype, device=self.device)
+
+    def rows_last(self, tensor: Tensor) -> Tensor:
+        """Moves the dimensions of a tensor that has this one's."""
+        return tensor.movedim(self.row_dims, tuple(range(-len(self.row_dims), 0)))
+
+    def from_rows(self, rows: Tensor, row: tuple[int, ...]) -> Tensor:
+        """Arranges a row for each token as this tensor's rows are arranged."""
+        whole = rows.reshape((*self.tokens, *row))
+        return whole.movedim(tuple(range(-len(row), 0)), self.row_dims) if row else whole
 
     def select(self, pick: Callable[[Tensor], Tensor]) -> "Recipe":
-        """The logits of other tokens. `pick` must leave the last dimension alone."""
-        linears = [each._replace(hidden=Source(pick(each.hidden.tensor))) for each in self.linears]
-        return replace(self, linears=tuple(linears))
+        """Other tokens, with the words last. `pick` must leave the last dimension alone."""
+        tokens: list[int] = []
 
-    def is_current(self) -> bool:
-        return all(each.is_unchanged() for linear in self.linears for each in linear if each)
+        def picked(leaf: Leaf) -> Leaf:
+            if not leaf.is_per_token:
+                return leaf
+            tensor = pick(leaf.tensor)
+            tokens[:] = tensor.shape[:-1]
+            return Leaf(tensor, is_per_token=True)
 
-    def tensors(self) -> list[Tensor | None]:
-        """The hidden state, weight and bias of each linear layer, and then the operands."""
-        if not self.is_current():
-            raise RuntimeError(
-                "These logits come from a chunked loss, so they are computed when they are first "
-                "read. The output head's weight or input has been written to since the forward "
-                "pass. Read the logits before that write."
-            )
-        sources = [each for linear in self.linears for each in linear]
-        return [*(each.tensor if each else None for each in sources), *self.operands]
+        node = self._with_leaves(picked)
+        return replace(self, node=node, shape=(*tokens, *self.row), row_dims=(len(tokens),))
+
+    def detached(self) -> "Recipe":
+        def detach(leaf: Leaf) -> Leaf:
+            if isinstance(leaf.source, Tensor):  # This lets go of its graph.
+                return replace(leaf, source=leaf.source.detach())
+            return replace(leaf, is_detached=True)
+
+        return replace(self, node=self._with_leaves(detach), hooks=[])
+
+    def tensors(self) -> list[Tensor]:
+        """Those of the leaves, for their places in autograd's graph."""
+        return [each.tensor for each in in_order([self.node]) if isinstance(each, Leaf)]
+
+    def compile(self) -> tuple[Program, list[Tensor]]:
+        """The program, and the tensors of its leaves."""
+        nodes = in_order([self.node])
+        leaves = [each for each in nodes if isinstance(each, Leaf)]
+        ops = [each for each in nodes if isinstance(each, Op)]
+        places = {node: place for place, node in enumerate([*leaves, *ops])}
+        program = Program(
+            tuple(each.is_per_token for each in leaves),
+            tuple(e.source.probe if isinstance(e.source, HeadWeight) else None for e in leaves),
+            tuple(Step(op.function, tuple(places[e] for e in op.inputs), op.dtype) for op in ops),
+            math.prod(self.tokens),
+            self.chunk_tokens,
+        )
+        return program, [each.read() for each in leaves]
+
+    def _with_leaves(self, change: Callable[[Leaf], Leaf]) -> Node:
+        changed: dict[Node, Node] = {}
+        for node in in_order([self.node]):
+            if isinstance(node, Leaf):
+                changed[node] = change(node)
+            else:
+                changed[node] = replace(node, inputs=tuple(changed[each] for each in node.inputs))
+        return changed[self.node]
 
 
-def _as_recipe(argument: Any) -> Recipe:
-    if isinstance(argument, Recipe):
-        return argument
-    if isinstance(argument, Tensor):
-        # It is no larger than one token's logits, so copying it is simpler than watching it.
-        operand = argument.flatten().clone() if argument.dim() else argument.clone()
-        return Recipe(Formula(lambda _, operands: next(operands), ()), (), (operand,))
-    return Recipe(Formula(lambda *_: argument, ()), ())
+def in_order(roots: Iterable[Node], found: dict[Node, None] | None = None) -> dict[Node, None]:
+    """Each node of a graph once, after its inputs."""
+    found = {} if found is None else found
+    for node in roots:
+        if node not in found:
+            in_order(node.inputs if isinstance(node, Op) else (), found)[node] = None
+    return found
