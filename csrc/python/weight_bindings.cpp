@@ -24,6 +24,7 @@ void add_weights(PyObject* module) {
       .def_readonly("device", &Weight::device)
       .def_property_readonly("kind", [=](const Weight& self) { return kKinds[int(self.kind)]; })
       .def("place", [=](const Weight& self) { return kPlaces[int(self.place())]; })
+      .def("has_home", &Weight::has_home)
       .def("is_alive", &Weight::is_alive)
       .def("start_leaving", torch::wrap_pybind_function(+[](Weight& self) {
              return self.start_leaving();
@@ -31,7 +32,7 @@ void add_weights(PyObject* module) {
       .def("drop", torch::wrap_pybind_function(+[](Weight& self) { self.drop(); }))
       .def("prefetch", torch::wrap_pybind_function(+[](Weight& self) { self.prefetch(); }))
       .def("prepare_use", torch::wrap_pybind_function(+[](Weight& self) { self.prepare_use(); }))
-      .def("release", &Weight::release)
+      .def("release", torch::wrap_pybind_function(+[](Weight& self) { self.release(); }))
       .def_static("of", [](py::handle storage) {
         Weight* weight = Weight::of(to_storage(storage.ptr(), "storage").unsafeGetStorageImpl());
         return weight && weight->is_alive() ? weight->shared_from_this() : nullptr;

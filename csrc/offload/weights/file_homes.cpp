@@ -130,6 +130,10 @@ class MappedWeight final : public Weight {
     return place_;
   }
 
+  bool has_home() const override {
+    return !file_;
+  }
+
   std::shared_ptr<Departure> start_leaving() override {
     if (const auto storage = live_storage(); storage && place_ == Place::kOnDevice) {
       make_home(storage);

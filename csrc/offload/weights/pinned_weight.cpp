@@ -105,10 +105,10 @@ Weight::Place PinnedWeight::place() const {
 }
 
 std::shared_ptr<Departure> PinnedWeight::start_leaving() {
-  if (!points_home_ && !other_ && is_alive()) {
+  if (!has_home() && movable_storage()) {
     use_hook_ = hook_ops();
     // Other threads run meanwhile.
-    if (auto home = homes_->allocate(nbytes); !points_home_ && !other_) {
+    if (auto home = homes_->allocate(nbytes); !has_home()) {
       other_ = std::move(home);
     }
   }
@@ -149,7 +149,7 @@ void PinnedWeight::prefetch() {
   if (leaving_ && is_alive()) {
     return end_departure();
   }
-  if (place() != Place::kAtHome || !is_alive()) {
+  if (place() != Place::kAtHome || !movable_storage()) {
     return;
   }
   auto memory = std::move(allocate_storage(device, nbytes).mutable_data_ptr());
@@ -180,6 +180,17 @@ void PinnedWeight::prepare_use() {
   }
 }
 
+void PinnedWeight::release() {
+  Weight::release();
+  if (points_home_) {
+    drop();
+  } else if (!birthplace_.is_inherited()) {
+    end_departure();
+    was_copied_ = false;
+    other_.clear();  // No home is used twice, and its slab waits for the device.
+  }
+}
+
 void PinnedWeight::watch_address() {
   if (const auto storage = live_storage()) {
     hook_writes();
@@ -192,7 +203,7 @@ void PinnedWeight::watch_address() {
 
 void PinnedWeight::begin_op() {
   if (compat::is_capturing(current_stream(device))) {
-    release();
+    is_captured_ = true;
   } else {
     add_current_user();
   }
@@ -208,7 +219,8 @@ void PinnedWeight::before_write() {
     return;
   }
   if (compat::is_capturing(current_stream(device))) {
-    return release();
+    is_captured_ = true;
+    return;
   }
   if (on_address_taken && is_alive()) {
     on_address_taken(*this);
@@ -223,7 +235,7 @@ void PinnedWeight::before_write() {
 c10::Storage PinnedWeight::movable_storage() const {
   const auto is_other = [](auto thread) { return thread != std::this_thread::get_id(); };
   const bool is_in_use = std::any_of(threads_in_ops_.begin(), threads_in_ops_.end(), is_other);
-  return is_in_use ? c10::Storage() : live_storage();
+  return is_in_use || is_captured_ ? c10::Storage() : live_storage();
 }
 
 void PinnedWeight::add_current_user() {
@@ -298,7 +310,7 @@ void PinnedWeight::assert_state() const {
   TORCH_INTERNAL_ASSERT(!was_copied_ || other_);
   TORCH_INTERNAL_ASSERT(!leaving_ || (!points_home_ && other_));
   TORCH_INTERNAL_ASSERT(!points_home_ || was_copied_ == bool(other_));
-  TORCH_INTERNAL_ASSERT(use_hook_ || !(points_home_ || other_));
+  TORCH_INTERNAL_ASSERT(use_hook_ || !has_home());
   if (const auto storage = live_storage()) {
     TORCH_INTERNAL_ASSERT(PinnedHomes::is_home(storage.data_ptr()) == points_home_);
   }

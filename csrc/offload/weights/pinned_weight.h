@@ -34,10 +34,14 @@ class PinnedWeight final : public Weight {
   ~PinnedWeight() override;
 
   Place place() const override;
+  bool has_home() const override {
+    return points_home_ || other_;
+  }
   std::shared_ptr<Departure> start_leaving() override;
   void drop() override;
   void prefetch() override;
   void prepare_use() override;
+  void release() override;
   void watch_address() override;
 
   // For use_hooks.cpp. The first and the last are called on the thread and stream of the use.
@@ -56,7 +60,7 @@ class PinnedWeight final : public Weight {
     c10::Event in, out;
   };
 
-  // Null unless it is alive, and rule 5 allows a move.
+  // Null unless it is alive, and rules 5 and 6 allow a move.
   c10::Storage movable_storage() const;
   void add_current_user();
   void start_copy(const c10::Storage& storage);
@@ -71,6 +75,7 @@ class PinnedWeight final : public Weight {
   c10::DataPtr other_;  // The home or the device's copy: whichever the storage does not point to.
   WriteWatch watch_;    // Since the latest copy began.
   bool was_copied_ = false;  // Whether a copy to or from `other_` began with the watch.
+  bool is_captured_ = false;
   Leaving* leaving_ = nullptr;
   std::unique_ptr<Copies> copies_;
   c10::SmallVector<User, 1> users_;

@@ -65,7 +65,7 @@ bool Weight::exists_for(const c10::StorageImpl* storage) {
 }
 
 void Weight::release() {
-  is_released_ = true;  // It stays listed, so that other streams still wait for its last copy.
+  is_released_ = true;  // It stays listed, so that streams still wait for its last copy.
 }
 
 c10::Storage Weight::live_storage() const {

@@ -60,6 +60,7 @@ class Weight : public std::enable_shared_from_this<Weight> {
     return static_cast<bool>(live_storage());
   }
   virtual Place place() const = 0;
+  virtual bool has_home() const = 0;
 
   // Starts copying it home, unless the two agree already. The first time, it makes the home, which
   // blocks. `finish` makes the current stream wait for the copy, and is then a `drop`. A departure
@@ -73,8 +74,8 @@ class Weight : public std::enable_shared_from_this<Weight> {
   // Says that the current stream is about to use it. It takes up a prefetch, and starts none.
   virtual void prepare_use() = 0;
 
-  // Stops managing it, and leaves it where it is.
-  void release();
+  // Stops managing it. It stays where it is, and any second copy of it is freed.
+  virtual void release();
 
   // A kernel that torch cannot see shows itself only by asking for a writable address. After this
   // call, the next such request calls `on_address_taken`, which may move the weight. The requests
