@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import gc
-import mmap
 import os
 import random
 import resource
@@ -20,6 +19,7 @@ from budget_support import needs_replay as needs_write_barrier
 from offload_support import MIB, assert_identical, spill_files
 from sim_device.opaque import launch
 from torch_storage_ext import _C
+from weights.models import resident_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU's homes need Linux")
 
@@ -36,11 +36,6 @@ def managed(*tensors, directory=None, private_files=()):
 def send_home(weight):
     weight.start_leaving().finish()
     assert weight.place() == "at home"
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * mmap.PAGESIZE
 
 
 def add_one(tensor):

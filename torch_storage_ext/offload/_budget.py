@@ -1,9 +1,10 @@
 """`MemoryBudget`: the fastest bit-identical step that fits a limit."""
 
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.types import Device
 
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext.offload._arguments import (
@@ -16,7 +17,10 @@ from torch_storage_ext.offload._arguments import (
 from torch_storage_ext.offload._hooks import EngineHooks
 from torch_storage_ext.offload._limits import Limit
 from torch_storage_ext.offload._setup import EngineSetup
+from torch_storage_ext.offload._weights import Manager, Roster
 from torch_storage_ext.offload.stats import OffloadStats
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 class MemoryBudget(EngineHooks):
@@ -70,6 +74,36 @@ class MemoryBudget(EngineHooks):
         )
 
     @outside_dynamo
+    def manage(
+        self,
+        model: _Model,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        device: Device = None,
+    ) -> _Model:
+        """Puts the model's frozen weights, and the optimizer's state, under the limit too.
+
+        What does not fit lies in pinned host memory, or from the CPU in a file. The parameters stay
+        the same objects on the same device, and can be read and written at any time. If everything
+        fits, nothing moves. Call it again for another model, or for an optimizer that comes later.
+
+        Args:
+            model: Any module. Its buffers count as frozen weights.
+            optimizer: Its state is under the limit from its first update on.
+            device: First does what `model.to(device)` does, even for a model that is larger than
+                the card.
+
+        Returns:
+            The model.
+
+        Raises:
+            RuntimeError: If the model is sharded or offloaded already, a graph is being captured,
+                or there is no room for what must leave. The model is then as it was.
+        """
+        self._weights.manage(self._engine, model, optimizer, device)
+        return model
+
+    @outside_dynamo
     def _on_open_or_close(self) -> None:
         # Importing torch's checkpointing takes time, which only a budget's users should pay.
         from torch_storage_ext._torch.checkpoint import update_regions
@@ -83,15 +117,18 @@ class MemoryBudget(EngineHooks):
         offload = arguments["offload"]
         on_cpu = not torch.accelerator.is_available()
         self._limit = Limit(arguments["limit"], OffloadStats())
+        directory = checked_directory(arguments["directory"], needed=offload and on_cpu)
+        self._weights = Manager(Roster(arguments["limit"], arguments["min_bytes"], directory))
         return EngineSetup(
             min_bytes=arguments["min_bytes"],
             host_bytes=arguments["host_bytes"],
-            directory=checked_directory(arguments["directory"], needed=offload and on_cpu),
+            directory=directory,
             serves_cpu=True,
             block_pool=True,
             offload=offload,
             recompute=arguments["recompute"],
             make_limit=self._limit.on,
+            refresh_weights=self._weights.refresh,
             caller=self._limit.caller,
             stats=self._limit.stats,
         )

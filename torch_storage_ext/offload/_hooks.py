@@ -14,7 +14,7 @@ from torch_storage_ext.offload._facts import DeviceStep
 from torch_storage_ext.offload._report import StepReport
 from torch_storage_ext.offload._setup import EngineSetup
 
-_RUNNING_STATE = ("stats", "_engine", "_limit", "pack_hook", "unpack_hook")
+_RUNNING_STATE = ("stats", "_engine", "_limit", "_weights", "pack_hook", "unpack_hook")
 
 
 class NativeBlock(saved_tensors_hooks):

@@ -32,6 +32,7 @@ class EngineSetup:
         directory: None if it has been left until the disk is first needed.
         serves_cpu: Whether the CPU's activations may leave.
         make_limit: Gives each device of a `MemoryBudget` its limit. None for an offloader.
+        refresh_weights: Is called before each outermost block, and may call `Engine.manage`.
     """
 
     min_bytes: int
@@ -47,6 +48,7 @@ class EngineSetup:
     offload: bool = True
     recompute: bool = False
     make_limit: Callable[[torch.device], object] | None = None
+    refresh_weights: Callable[[], None] = lambda: None
     caller: Caller = field(default_factory=Caller)
     stats: OffloadStats = field(default_factory=OffloadStats)
 
@@ -73,6 +75,7 @@ class EngineSetup:
         self.caller.note()
         start_new_files()
         sweep_files()
+        self.refresh_weights()
 
     @outside_dynamo
     def serves(self, device: torch.device) -> bool:
