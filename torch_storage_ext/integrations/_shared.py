@@ -4,6 +4,7 @@ import logging
 
 from torch_storage_ext import _C
 from torch_storage_ext.offload import ActivationOffloader, MemoryBudget, StepReport
+from torch_storage_ext.offload._arguments import flag
 
 Budget = MemoryBudget | ActivationOffloader
 BudgetOrLimit = Budget | int | float | str | None
@@ -15,9 +16,17 @@ logger = logging.getLogger("torch_storage_ext.integrations")
 class BudgetCallback:
     """The part of a callback that does not depend on the trainer."""
 
-    def __init__(self, budget: BudgetOrLimit = None) -> None:
+    def __init__(self, budget: BudgetOrLimit = None, *, manage_model: bool = False) -> None:
         self.budget = budget if isinstance(budget, Budget) else MemoryBudget(budget)
         self._block: _C.Block | None = None
+        self._managing: MemoryBudget | None = None  # The budget, if it is to manage the model.
+        if flag("manage_model", manage_model):
+            if not isinstance(self.budget, MemoryBudget):
+                raise ValueError(
+                    "manage_model=True needs a limit or a MemoryBudget, because an "
+                    "ActivationOffloader moves only activations."
+                )
+            self._managing = self.budget
 
     def _new_block(self) -> _C.Block:
         """A native block, which Ctrl-C cannot leave half open or half closed."""
@@ -32,6 +41,13 @@ class BudgetCallback:
     def _last_step_metrics(self) -> dict[str, int]:
         report = _last_report(self.budget)
         return {f"memory/{name}": getattr(report, name) for name in _METRICS} if report else {}
+
+
+def refuse_sharding() -> ValueError:
+    return ValueError(
+        "manage_model=True cannot be used with FSDP or DeepSpeed, which move the weights "
+        "themselves. Use their own offloading, or DistributedDataParallel."
+    )
 
 
 def _last_report(budget: Budget) -> StepReport | None:

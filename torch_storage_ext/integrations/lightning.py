@@ -4,9 +4,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from torch_storage_ext.integrations._shared import BudgetCallback
+from torch_storage_ext.integrations._shared import BudgetCallback, refuse_sharding
 
 __all__ = ["MemoryBudgetCallback"]
+
+_SHARDING_STRATEGIES = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"}
 
 
 class MemoryBudgetCallback(BudgetCallback, Callback):
@@ -17,10 +19,38 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
     Args:
         budget: A limit, as `MemoryBudget` takes it, or a ready `MemoryBudget` or
             `ActivationOffloader`. None uses most of what the device can give.
+        manage_model: Whether the limit covers frozen weights and the optimizer's state too, as
+            after `MemoryBudget.manage`. Evaluation and generation then run within it as well.
 
     Attributes:
         budget: The `MemoryBudget` or `ActivationOffloader`, for its `report()` and `stats`.
     """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._managing is None:
+            return
+        if _SHARDING_STRATEGIES & {base.__name__ for base in type(trainer.strategy).__mro__}:
+            raise refuse_sharding()
+        # The strategy is about to move the whole model, which may be larger than the card.
+        self._managing.manage(pl_module, device=trainer.strategy.root_device)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The optimizers have been made, and a checkpoint's state has not been loaded yet.
+        if self._managing is not None:
+            for optimizer in trainer.optimizers:
+                self._managing.manage(pl_module, optimizer)
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if self._managing is not None:
+            self._close_block()
+            self._new_block().open()
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._managing is not None:
+            self._close_block()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

@@ -18,6 +18,7 @@ from torch_storage_ext.integrations._settings import explain_settings
 from torch_storage_ext.integrations._shared import BudgetCallback, BudgetOrLimit, logger
 from torch_storage_ext.integrations._trainer import calling_trainer, wrap
 from torch_storage_ext.integrations._trainer_chunks import TrainerChunks
+from torch_storage_ext.integrations._trainer_weights import manage_trainer
 from torch_storage_ext.offload._arguments import flag
 
 __all__ = ["MemoryBudgetCallback", "chunked_loss"]
@@ -61,13 +62,17 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             `ActivationOffloader`. None uses most of what the device can give.
         chunk_loss: Whether the output head and the loss run a few tokens at a time, as in
             `chunked_loss`, in training and in evaluation. It changes rounding.
+        manage_model: Whether the limit covers frozen weights and the optimizer's state too, as
+            after `MemoryBudget.manage`. Evaluation and generation then run within it as well.
 
     Attributes:
         budget: The `MemoryBudget` or `ActivationOffloader`, for its `report()` and `stats`.
     """
 
-    def __init__(self, budget: BudgetOrLimit = None, *, chunk_loss: bool = False) -> None:
-        super().__init__(budget)
+    def __init__(
+        self, budget: BudgetOrLimit = None, *, chunk_loss: bool = False, manage_model: bool = False
+    ) -> None:
+        super().__init__(budget, manage_model=manage_model)
         self._chunks = TrainerChunks(chunks_loss=flag("chunk_loss", chunk_loss))
         self._wrappers = ExitStack()  # Closing it restores the trainer's methods.
         self._has_run_a_step = False
@@ -78,6 +83,8 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     ) -> None:
         if self._chunks.is_on:
             self._chunks.wrap_evaluation(calling_trainer(self), self)
+        if self._managing is not None:
+            manage_trainer(calling_trainer(self), self._managing, self)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -100,7 +107,10 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             explain_settings(trainer.args, trainer.model)
         self._has_run_a_step = False
         self._wrap(trainer, "training_step", self._training_step)
-        self._wrap(trainer, "_prepare_inputs", self._prepare_inputs)
+        if self._managing is None:
+            self._wrap(trainer, "_prepare_inputs", self._prepare_inputs)
+        else:  # The callback may have been added late. What a trainer generates needs the block.
+            manage_trainer(trainer, self._managing, self)
         self._wrap(trainer, "log", self._log)
 
     def on_step_end(
