@@ -33,6 +33,14 @@ void add_weights(PyObject* module) {
       .def("prefetch", torch::wrap_pybind_function(+[](Weight& self) { self.prefetch(); }))
       .def("prepare_use", torch::wrap_pybind_function(+[](Weight& self) { self.prepare_use(); }))
       .def("release", torch::wrap_pybind_function(+[](Weight& self) { self.release(); }))
+      .def(
+          "watch_address",
+          [](Weight& self, const py::function& on_address_taken) {
+            self.on_address_taken = [=](Weight& weight) {
+              on_address_taken(weight.shared_from_this());
+            };
+            self.watch_address();
+          })
       .def_static("of", [](py::handle storage) {
         Weight* weight = Weight::of(to_storage(storage.ptr(), "storage").unsafeGetStorageImpl());
         return weight && weight->is_alive() ? weight->shared_from_this() : nullptr;

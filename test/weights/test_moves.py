@@ -10,16 +10,18 @@ import signal
 import sys
 import tempfile
 import threading
+import warnings
 
 import pytest
 import torch
 
 import sim_device
+import torch_storage_ext as tse
 from budget_support import needs_replay as needs_write_barrier
 from offload_support import MIB, assert_identical, spill_files
 from sim_device.opaque import launch
 from torch_storage_ext import _C
-from weights.models import resident_bytes
+from weights.models import Model, budget_of, resident_bytes, step
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU's homes need Linux")
 
@@ -122,6 +124,42 @@ def test_random_moves_reads_and_writes_give_what_plain_torch_gives(device):
         assert visited == {"on device", "cached", "at home", "arriving"}
     else:
         assert len(visited) == (5 if torch.__version__ >= "2.13" else 2)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_move_is_no_write_to_the_regions_and_recipes_that_watch_a_weight(device, checkpoints):
+    def run(moves):
+        model = Model(checkpoints=checkpoints).to(device)
+        budget = budget_of(None) if checkpoints else tse.MemoryBudget(0, offload=False, min_bytes=0)
+        weights = managed(*(layer.mixer for layer in model.layers))
+
+        def move(*_):
+            for weight in weights * moves:
+                send_home(weight)
+                weight.prefetch()
+                weight.prepare_use()
+
+        model.layers[2].register_forward_pre_hook(move)
+        model.head.register_forward_pre_hook(move)
+        return [step(model, budget) for _ in range(2)], budget.stats.bytes_recomputed
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "MemoryBudget could not keep")
+        assert_identical(run(moves=True), run(moves=False))
+
+
+@pytest.mark.sim
+@needs_write_barrier
+def test_a_kernel_that_torch_cannot_see_can_have_its_weight_brought_in():
+    tensor, places = torch.ones(1024, device="sim"), []
+    (weight,) = managed(tensor)
+    send_home(weight)
+    for _ in range(2):
+        weight.watch_address(lambda taken: places.append(taken.place()) or taken.prefetch())
+        launch(add_one, updates=[tensor])
+    assert [*places, weight.place()] == ["at home", "on device", "on device"]
+    send_home(weight)
+    assert tensor.cpu().eq(3).all()
 
 
 def test_a_weight_outlives_its_manager_and_the_next_finds_its_home(device):
