@@ -90,9 +90,9 @@ class Block:
             if not ops.is_plain(each):
                 self.tally.obstacle = f"its output head works on a {type(each).__name__}"
                 return None
-        sizes = {"tokens": input.shape[:-1].numel(), "width": self._width, "words": self._words}
+        sizes = {"tokens": input.shape[:-1].numel(), "width": self._width}
         is_generating = self._is_only_for_logits() and input.dim() == 3 and input.shape[1] == 1
-        if is_generating or not sizing.is_worth_chunking(**sizes):
+        if is_generating or not sizing.is_worth_chunking(**sizes, words=self._words):
             self.tally.chunked_count += 1
             return None
         product, shape = self._product(input, weight, bias), (*input.shape[:-1], self._words)

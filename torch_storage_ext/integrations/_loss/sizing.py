@@ -9,6 +9,9 @@ head's weight, which every chunk has to read.
 _LEAST_WIDTHS = 1 / 16
 # Above this, a larger chunk is hardly faster.
 _MOST_WIDTHS = 1 / 4
+# Between the bounds, a chunk grows with the batch. With this many, it takes less memory than the
+# backward pass of one layer does in most models.
+_CHUNKS = 16
 # With fewer, a chunk's buffers and the gradients could take more memory than plain logits do.
 _LEAST_CHUNKS = 4
 _ALIGNMENT = 8  # Tensor cores need aligned rows.
@@ -18,10 +21,9 @@ def is_worth_chunking(*, tokens: int, width: int, words: int) -> bool:
     return tokens >= max(width * _LEAST_WIDTHS, _LEAST_CHUNKS) and words >= width
 
 
-def chunk_tokens(*, tokens: int, width: int, words: int) -> int:
-    """Within the bounds, a chunk has as many logits as the batch has hidden values."""
-    even = max(tokens * width / words, width * _LEAST_WIDTHS)
-    return aligned(int(min(even, width * _MOST_WIDTHS, tokens / _LEAST_CHUNKS)))
+def chunk_tokens(*, tokens: int, width: int) -> int:
+    least = max(tokens / _CHUNKS, width * _LEAST_WIDTHS)
+    return aligned(int(min(least, width * _MOST_WIDTHS, tokens / _LEAST_CHUNKS)))
 
 
 def aligned(count: int) -> int:

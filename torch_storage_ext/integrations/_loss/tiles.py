@@ -58,7 +58,7 @@ def _tile_words(module: Any, hidden: Tensor, weight: Tensor) -> int:
     (tally, reach), (words, width) = _thread.blocks[-1], weight.shape
     reach.extend_to_second_runs()
     tally.chunked_count += 1
-    tokens = tally.chunk_tokens or chunk_tokens(tokens=len(hidden), width=width, words=words)
+    tokens = tally.chunk_tokens or chunk_tokens(tokens=len(hidden), width=width)
     return aligned(tokens * words // max(min(len(hidden), module.TOKEN_CHUNK_SIZE), width))
 
 
