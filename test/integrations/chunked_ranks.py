@@ -1,4 +1,4 @@
-"""Two ranks with different sizes of chunk, each compared with its own unchunked steps.
+"""Two ranks with different sizes and numbers of chunks, each compared with its own unchunked steps.
 
 python test/integrations/chunked_ranks.py FOLDER
 """
@@ -15,8 +15,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from integrations.language_models import LogitsWatch, assert_close, make_batch, make_model
+from integrations.language_models import LogitsWatch, assert_close, both, make_batch, make_model
 from torch_storage_ext.integrations._loss.block import chunking
+from torch_storage_ext.integrations.transformers import chunked_mlp
 
 
 def ddp(**settings):
@@ -26,6 +27,8 @@ def ddp(**settings):
 def fsdp(units, *, is_tied=False, trains_head=True, **settings):
     """`units` names the modules that are sharded apart from the layers and the root."""
     model = make_model("gemma2", tie_word_embeddings=is_tied)
+    if is_tied:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     model.lm_head.requires_grad_(trains_head)
     shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (2,)), **settings)
     shard(model.model.layers[0])
@@ -60,7 +63,7 @@ def train(model, block, rank):
     for number in range(3):
         optimizer.zero_grad()
         with block(model):
-            output = model(**make_batch(length=9 + rank, seed=number + 10 * rank))
+            output = model(**make_batch(length=25 + 8 * rank, seed=number + 10 * rank))
         output.loss.backward()
         optimizer.step()
         results[f"loss {number}"] = output.loss.detach()
@@ -79,7 +82,9 @@ def main(rank, folder):
         plain, plain_logits = train(make(), contextlib.nullcontext, rank)
         model = make()
         with LogitsWatch() as watch:
-            chunked, logits = train(model, lambda each: chunking(each, chunk_tokens), rank)
+            chunked, logits = train(
+                model, lambda each: both(chunking(each, chunk_tokens), chunked_mlp(each)), rank
+            )
         assert watch.most_tokens == chunk_tokens, (name, watch.most_tokens)
         if rank == 0:
             plain["logits"], chunked["logits"] = plain_logits.detach(), logits.detach() + 0

@@ -46,6 +46,12 @@ def make_batch(device="cpu", length=13, seed=0):
     return {"input_ids": tokens.to(device), "labels": labels.to(device), "use_cache": False}
 
 
+@contextlib.contextmanager
+def both(*blocks):
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(block) for block in blocks]
+
+
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 

@@ -18,6 +18,7 @@ from integrations.language_models import (
     WORDS,
     LogitsWatch,
     assert_close,
+    both,
     gradients,
     hooks_of,
     make_batch,
@@ -54,12 +55,6 @@ ARCHITECTURES = {
 @pytest.fixture
 def no_full_logits(monkeypatch):
     monkeypatch.setattr(lazy_logits._Memory, "fill", lambda _: pytest.fail("the logits were read"))
-
-
-@contextlib.contextmanager
-def both(*blocks):
-    with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(block) for block in blocks]
 
 
 @pytest.mark.usefixtures("no_full_logits")

@@ -139,6 +139,25 @@ def test_resumed_run_under_another_limit_has_the_same_bits(tmp_path):
     assert_identical(resumed.model.state_dict(), whole.model.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("kind", "chunk_loss"), [("Trainer", False), pytest.param("DPO", True, marks=needs_tiles)]
+)
+def test_mlp_is_chunked_in_training_and_evaluation(kind, chunk_loss, tmp_path):
+    settings = {**SGD, "per_device_train_batch_size": 8, "gradient_checkpointing": True}
+    plain = train(kind, tmp_path, words=101, **settings)
+    expected = plain.evaluate()
+    callback = MemoryBudgetCallback(lean_budget(tmp_path), chunk_loss=chunk_loss, chunk_mlp=True)
+    trainer = make_trainer(kind, tmp_path, [callback], words=101, **settings)
+    with LogitsWatch(trainer.model.config.intermediate_size) as watch:
+        trainer.train()
+        evaluated = trainer.evaluate()
+    assert 0 < watch.most_tokens <= trainer.model.config.hidden_size
+    assert evaluated["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+    assert_close(trainer.model.state_dict(), plain.model.state_dict(), 1e-3)
+    assert_nothing_is_patched(trainer, callback)
+    assert not any("forward" in vars(each.mlp) for each in trainer.model.model.layers)
+
+
 def test_metrics_get_the_right_logits(tmp_path):
     seen = []
     for callbacks in ([], [chunking_callback(tmp_path)]):
@@ -225,9 +244,10 @@ def test_trainer_that_never_calls_compute_loss_is_refused(tmp_path):
         trainer.train()
 
 
-def test_flag_must_be_a_bool():
-    with pytest.raises(TypeError, match="chunk_loss"):
-        MemoryBudgetCallback(chunk_loss=128)
+@pytest.mark.parametrize("name", ["chunk_loss", "chunk_mlp"])
+def test_flag_must_be_a_bool(name):
+    with pytest.raises(TypeError, match=name):
+        MemoryBudgetCallback(**{name: 128})
 
 
 def test_ranks_with_different_chunks_get_plain_gradients(tmp_path):

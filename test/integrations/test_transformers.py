@@ -124,7 +124,7 @@ def make_trainer(kind, folder, callbacks, *, lora=False, words=None, **settings)
         cls, arguments = trl_trainer(kind, settings)
         columns = {"prompt": texts(16)}
     if kind in ("DPO", "KTO"):
-        extra["ref_model"] = make_model()
+        extra["ref_model"] = make_model(words=words)
     elif kind in ("GKD", "Distillation"):
         extra["teacher_model"] = make_model(seed=1, words=words)
     data = datasets.Dataset.from_dict(columns)

@@ -7,13 +7,13 @@ module runs may have ended by then, and another may have begun. So a block has n
 backward pass that begins inside it. Instead, a region in which it had an effect opens it again.
 """
 
-import functools
 import importlib
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,12 +38,39 @@ class Reach:
         for holder, name in _enclosing_regions():
             if holder not in self._served:
                 self._served.add(holder)
-                setattr(holder, name, functools.partial(_run, self._reopen, getattr(holder, name)))
+                run = _Run(self._reopen, getattr(holder, name), weakref.ref(holder))
+                setattr(holder, name, run)
 
 
-def _run(reopen: Opener, function: Callable[..., object], *args: object) -> object:
-    with reopen():
-        return function(*args)
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.running_again: list[Any] = []
+
+
+_thread = _ThreadState()
+
+
+class _Run(NamedTuple):
+    reopen: Opener
+    function: Callable[..., object]
+    holder: Callable[[], Any]
+
+    def __call__(self, *args: object) -> object:
+        _thread.running_again.append(self.holder())
+        try:
+            with self.reopen():
+                return self.function(*args)
+        finally:
+            _thread.running_again.pop()
+
+
+def second_run_ends_within(*, saves: int) -> bool:
+    """Whether this is a second run, which torch will stop once it has that many more saves."""
+    frame: Any = _thread.running_again[-1] if _thread.running_again else None
+    if not getattr(frame, "early_stop", False):
+        return False
+    done = frame.recomp_counter.get(torch._C._current_graph_task_id(), 0)
+    return bool(len(frame.weak_holders) - done <= saves)
 
 
 def in_unknown_function() -> bool:

@@ -1,4 +1,4 @@
-"""What the settings of a transformers trainer mean for the budget, and for a chunked loss."""
+"""What the settings of a transformers trainer mean for the budget, and for chunks."""
 
 from torch import nn
 from transformers import TrainingArguments
@@ -22,15 +22,17 @@ def explain_settings(args: TrainingArguments, model: nn.Module | None) -> None:
         )
 
 
-def refuse_unchunkable_settings(args: TrainingArguments) -> None:
+def refuse_unchunkable_settings(args: TrainingArguments, option: str) -> None:
     """These would also fail in the first step, but might run out of memory before they did."""
     if args.torch_compile:
-        setting = "torch_compile=True. Compile each layer with layer.compile() instead"
+        setting = "torch_compile=True"
+        if option == "chunk_loss":
+            setting += ". Compile each layer with layer.compile() instead"
     elif args.n_gpu > 1:
         setting = "DataParallel. Start one process for each GPU, as torchrun does"
     else:
         return
-    raise ValueError(f"chunk_loss=True cannot be used with {setting}.")
+    raise ValueError(f"{option}=True cannot be used with {setting}.")
 
 
 def _offloads_checkpoints(module: nn.Module) -> bool:

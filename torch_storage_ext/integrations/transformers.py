@@ -14,6 +14,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from torch_storage_ext.integrations._loss.block import chunking
+from torch_storage_ext.integrations._mlp.block import chunking_mlps
 from torch_storage_ext.integrations._settings import explain_settings
 from torch_storage_ext.integrations._shared import BudgetCallback, BudgetOrLimit, logger
 from torch_storage_ext.integrations._trainer import calling_trainer, wrap
@@ -21,7 +22,7 @@ from torch_storage_ext.integrations._trainer_chunks import TrainerChunks
 from torch_storage_ext.integrations._trainer_weights import manage_trainer
 from torch_storage_ext.offload._arguments import flag
 
-__all__ = ["MemoryBudgetCallback", "chunked_loss"]
+__all__ = ["MemoryBudgetCallback", "chunked_loss", "chunked_mlp"]
 
 
 @contextmanager
@@ -52,6 +53,32 @@ def chunked_loss(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def chunked_mlp(model: nn.Module) -> Iterator[None]:
+    """A block in which each layer's MLP runs a few tokens at a time, each chunk as a region.
+
+    >>> import transformers
+    >>> from torch_storage_ext import MemoryBudget
+    >>> config = transformers.GPT2Config(n_embd=32, n_head=2, n_layer=1)
+    >>> model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(1000, (2, 128))
+    >>> budget = MemoryBudget()
+    >>> with budget, chunked_loss(model), chunked_mlp(model):
+    ...     loss = model(tokens, labels=tokens).loss
+    >>> loss.backward()
+
+    The results are the model's own up to rounding, though dropout draws other masks. The size of a
+    chunk follows from the shapes alone, and a short batch is one chunk and unchanged. A module that
+    does not work token by token is left as it is, with a `RuntimeWarning` that says why. After the
+    block, the model is as it was.
+
+    Args:
+        model: A transformers model, or a wrapper of one, such as PEFT's or
+            `DistributedDataParallel`.
+    """
+    with chunking_mlps(model):
+        yield
+
+
 class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     """Runs each training step within a memory budget, and adds its figures to the trainer's logs.
 
@@ -62,6 +89,7 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             `ActivationOffloader`. None uses most of what the device can give.
         chunk_loss: Whether the output head and the loss run a few tokens at a time, as in
             `chunked_loss`, in training and in evaluation. It changes rounding.
+        chunk_mlp: The same for each layer's MLP, as in `chunked_mlp`.
         manage_model: Whether the limit covers frozen weights and the optimizer's state too, as
             after `MemoryBudget.manage`. Evaluation and generation then run within it as well.
 
@@ -70,10 +98,17 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     """
 
     def __init__(
-        self, budget: BudgetOrLimit = None, *, chunk_loss: bool = False, manage_model: bool = False
+        self,
+        budget: BudgetOrLimit = None,
+        *,
+        chunk_loss: bool = False,
+        chunk_mlp: bool = False,
+        manage_model: bool = False,
     ) -> None:
         super().__init__(budget, manage_model=manage_model)
-        self._chunks = TrainerChunks(chunks_loss=flag("chunk_loss", chunk_loss))
+        self._chunks = TrainerChunks(
+            chunks_loss=flag("chunk_loss", chunk_loss), chunks_mlp=flag("chunk_mlp", chunk_mlp)
+        )
         self._wrappers = ExitStack()  # Closing it restores the trainer's methods.
         self._has_run_a_step = False
         self._thread_in_block: int | None = None
