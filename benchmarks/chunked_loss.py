@@ -1,6 +1,11 @@
-"""Peak memory and step time of `Trainer` and `SFTTrainer`, with and without `chunk_loss` (Linux).
+"""Peak memory and step time of `Trainer` and `SFTTrainer`, with and without chunks (Linux).
 
     python benchmarks/chunked_loss.py [--limit 1.2GiB] [--rounds 3] [--trainers Trainer SFTTrainer]
+
+For the least memory of the whole model on a long context, with the callback's other options:
+
+    python benchmarks/chunked_loss.py --trainers SFTTrainer --layers 30 --length 8192 \\
+        --limit 0GiB --options chunk_loss chunk_mlp manage_model --rounds 1 --timed-steps 1
 
 The model is SmolLM2-135M, cut to four layers, with LoRA, in float32, on one sequence of 2,048
 tokens. The trainers otherwise have their defaults. In each round every mode trains once, in a new
@@ -28,6 +33,7 @@ from comparison.turns import WARM_UP_STEPS
 from torch_storage_ext.integrations.transformers import MemoryBudgetCallback
 
 TRAINERS = ["Trainer", "SFTTrainer"]
+OPTIONS = ["chunk_loss", "chunk_mlp", "manage_model"]
 
 
 class Run(NamedTuple):
@@ -90,7 +96,8 @@ def train(kind, is_chunked, options):
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(stopwatch)
         if is_chunked:
-            trainer.add_callback(MemoryBudgetCallback(options.limit, chunk_loss=True))
+            flags = dict.fromkeys(options.options, True)
+            trainer.add_callback(MemoryBudgetCallback(options.limit, **flags))
         loss = trainer.train().training_loss
     peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     return Run(int(peak_kib) * 1024, stopwatch.seconds, stopwatch.cpu_seconds, loss)
@@ -110,6 +117,7 @@ def main():
     add = parser.add_argument
     add("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
     add("--limit", default="1.2GiB", help="for the whole process")
+    add("--options", nargs="+", choices=OPTIONS, default=["chunk_loss"], help="of the callback")
     add("--length", type=positive, default=2048, help="tokens in the sequence")
     add("--layers", type=positive, default=4)
     add("--threads", type=positive, default=torch.get_num_threads())
@@ -126,7 +134,8 @@ def main():
             for is_chunked in (False, True) if number % 2 == 0 else (True, False):
                 runs[is_chunked].append(in_new_process(kind, is_chunked, options))
         for is_chunked, own in runs.items():
-            cells = [kind, f"`chunk_loss` in {options.limit}" if is_chunked else "alone"]
+            names = ", ".join(f"`{each}`" for each in options.options)
+            cells = [kind, f"{names} in {options.limit}" if is_chunked else "alone"]
             cells.append(f"{max(run.peak_bytes for run in own) / MIB:,.0f}")
             for field in ("seconds", "cpu_seconds"):
                 seconds = median(own, field)

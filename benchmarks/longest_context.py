@@ -1,19 +1,21 @@
 """The longest context of Llama-3.1-8B, with QLoRA and fused kernels, on simulated cards.
 
-    python benchmarks/longest_context.py [--cards 12 24 80] [--layers 4]
+    python benchmarks/longest_context.py [--cards 12 24 80] [--layers 4] [--options mlp weights]
 
 All modes have checkpointing and a chunked loss, and take two steps with AdamW. The peer offloads
 each layer's input with `save_on_cpu`. So in none does the peak depend on the depth, and only a
 few layers run. The others' weights, gradients and optimizer state take their room on the card.
 Lengths are found to within 3%. Fragmentation can fail a shorter length and pass a longer one, so a
 length counts only if several shorter ones fit too. Times are those of the second step, for the
-layers that run.
+layers that run. So is the pinned host memory, but for the last column, which adds the other layers'
+inputs. `--options` gives the budgets `chunked_mlp`, or `manage`, or both.
 """
 
 import argparse
 import contextlib
 import functools
 import warnings
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +24,7 @@ from comparison.arguments import positive
 from hardware import Hardware, print_heading, print_row, sim_device
 from sim_device import llama, stacks
 from torch_storage_ext.integrations._loss.block import chunking
-from torch_storage_ext.integrations.transformers import chunked_loss
+from torch_storage_ext.integrations.transformers import chunked_loss, chunked_mlp
 
 # Contexts this long need a smaller miniature than the other benchmarks use.
 SCALE = 64
@@ -32,13 +34,27 @@ RESOLUTION = 1.03
 SHORTER = [0.8, 0.85, 0.9, 0.95]
 
 
-def peer(model):
+class Run(NamedTuple):
+    seconds: float
+    host_bytes: int
+    full_depth_host_bytes: int
+
+
+def peer(model, options=()):
     hooks = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type="sim")
     return hooks, lambda: chunking(model, PEER_CHUNK_TOKENS // SCALE)
 
 
-def budget(model, limit):
-    return tse.MemoryBudget(limit, min_bytes=(64 << 10) // SCALE), lambda: chunked_loss(model)
+def budget(model, options=(), *, limit):
+    @contextlib.contextmanager
+    def chunks():
+        with (
+            chunked_loss(model),
+            chunked_mlp(model) if "mlp" in options else contextlib.nullcontext(),
+        ):
+            yield
+
+    return tse.MemoryBudget(limit, min_bytes=(64 << 10) // SCALE), chunks
 
 
 MODES = {
@@ -48,15 +64,17 @@ MODES = {
 }
 
 
-def seconds_per_token(hardware, stack, mode, length):
+def seconds_per_token(hardware, stack, mode, length, options=(), steps=2):
     """None if the card is too small."""
     stack.model.zero_grad()
     sim_device.free_leftovers()
-    hooks, chunks = mode(stack.model)
+    hooks, chunks = mode(stack.model, options)
     trained = [each for each in stack.model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, foreach=False)
     with contextlib.suppress(torch.OutOfMemoryError):
-        for _ in range(2):
+        if "weights" in options and mode is not peer:
+            hooks.manage(stack.model, optimizer)
+        for _ in range(steps):
             began = hardware.finished_at()
             with hooks, chunks():
                 loss = stack.loss(stack.tokens(length=length))
@@ -67,14 +85,32 @@ def seconds_per_token(hardware, stack, mode, length):
     return None
 
 
+def run(hardware, settings, card_gib, mode, length):
+    """On a new model, since `manage` leaves weights where it has put them. None if it fails."""
+    sim_device.free_leftovers()
+    sim_device.empty_caches()
+    with (
+        sim_device.expandable_segments(None),
+        full_size_model(settings.layers) as stack,
+        sim_device.capacity(card_gib * 2**30 // SCALE**2),
+    ):
+        sim_device.reset_counters()
+        seconds = seconds_per_token(hardware, stack, mode, length, settings.options)
+        host_bytes = sim_device.counters().peak_pinned_bytes
+        input_bytes = length * stack.model.config.hidden_size * stack.model.dtype.itemsize
+    return seconds and Run(
+        seconds, host_bytes, host_bytes + (DEPTH - settings.layers) * input_bytes
+    )
+
+
 def longest(measure, guess, fails=None):
     """The greatest length that `measure` finishes, and what it gave."""
     fits, length = (0, None), guess
     while fails is None or fails > RESOLUTION * fits[0] + 1:
-        if (seconds := measure(length)) is None:
+        if (result := measure(length)) is None:
             fails = length
         else:
-            fits = length, seconds
+            fits = length, result
         length = length * 5 // 4 if fails is None else (fits[0] + fails) // 2
     for length in (int(share * fits[0]) for share in SHORTER):
         if length and measure(length) is None:
@@ -84,52 +120,68 @@ def longest(measure, guess, fails=None):
 
 @contextlib.contextmanager
 def full_size_model(layers):
-    """Yields a stack with that many layers, beside a tensor that takes the room of the others."""
+    """Yields a stack with that many layers, beside tensors that take the room of the others."""
     with llama.h100(scale=SCALE):
         torch.manual_seed(0)
         stack = stacks.llama_8b_with_qlora("sim", layers, SCALE)
         stack.set_checkpointing(True)
-        _ballast = absent_layers(stack, DEPTH - layers)
+        _ballast = add_absent_layers(stack, DEPTH - layers)
         yield stack
 
 
-def absent_layers(stack, count):
-    """A tensor as large as that many layers. A trainable weight has a gradient and two moments."""
+def add_absent_layers(stack, count):
+    """Their frozen weights become buffers of the model, which `manage` can move.
+
+    Returns a tensor that stands for their trained weights, each with a gradient and two moments.
+    """
     layer = stack.model.get_base_model().model.layers[0]
     tensors = [*layer.parameters(), *layer.buffers()]
-    nbytes = sum(each.nbytes * (4 if each.requires_grad else 1) for each in tensors)
-    return torch.empty(count * nbytes, dtype=torch.uint8, device=stack.model.device)
+    room = functools.partial(torch.empty, dtype=torch.uint8, device=stack.model.device)
+    frozen_bytes = sum(each.nbytes for each in tensors if not each.requires_grad)
+    for number in range(count):
+        stack.model.register_buffer(f"absent_layer_{number}", room(frozen_bytes))
+    return room(count * 4 * sum(each.nbytes for each in tensors if each.requires_grad))
+
+
+def in_gib(nbytes):
+    return nbytes * SCALE**2 / 2**30
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--cards", nargs="+", type=positive, default=[12, 24, 80], help="in GiB")
-    parser.add_argument("--layers", type=int, choices=range(1, DEPTH + 1), default=4, metavar="N")
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("--cards", nargs="+", type=positive, default=[12, 24, 80], help="in GiB")
+    add("--layers", type=int, choices=range(1, DEPTH + 1), default=4, metavar="N")
+    add("--options", nargs="+", choices=["mlp", "weights"], default=[])
+    add("--default-limit-only", action="store_true", help='leave out "85%%"')
+    settings = parser.parse_args()
     warnings.filterwarnings("ignore", "MemoryBudget could not keep|A new MemoryBudget")
 
     hardware = Hardware(simulate=True)
-    with full_size_model(options.layers) as stack:
-        resident_gib = torch.accelerator.memory_allocated() * SCALE**2 / 2**30
-        print(f"{hardware}. Weights and state take {resident_gib:.1f} GiB.\n")
-        print_heading("Card", "Mode", "Tokens", "Ratio", "µs a token", "At the peer's length")
-        for card in options.cards:
-            with sim_device.capacity(card * 2**30 // SCALE**2):
-                guess, theirs = max(int(35 * (card - resident_gib)), 8), None
-                for name, mode in MODES.items():
-                    measure = functools.partial(seconds_per_token, hardware, stack, mode)
-                    length, seconds = longest(measure, theirs * 5 // 4 if theirs else guess)
-                    if not length:
-                        parser.error(f"the model does not fit on a card of {card} GiB")
-                    times = seconds, measure(theirs) if theirs else seconds
-                    theirs = theirs or length
-                    print_row(
-                        f"{card} GiB",
-                        name,
-                        f"{length * SCALE:,}",
-                        f"{length / theirs:.2f}x",
-                        *(f"{each * 1e6:.0f}" if each else "out of memory" for each in times),
-                    )
+    with full_size_model(settings.layers):
+        resident_gib = in_gib(torch.accelerator.memory_allocated())
+    print(f"{hardware}. Weights and state take {resident_gib:.1f} GiB.\n")
+    columns = "µs a token", "At the peer's length", "Host GiB", f"With {DEPTH} layers"
+    print_heading("Card", "Mode", "Tokens", "Ratio", *columns)
+    for card in settings.cards:
+        guess, theirs = max(int(35 * (card - resident_gib)), 8), None
+        for name, mode in list(MODES.items())[: 2 if settings.default_limit_only else None]:
+            measure = functools.partial(run, hardware, settings, card, mode)
+            length, found = longest(measure, guess)
+            if not length:
+                parser.error(f"the model does not fit on a card of {card} GiB")
+            runs = found, measure(theirs) if theirs else found
+            theirs = theirs or length
+            guess = length * (8 if settings.options and mode is peer else 5) // 4
+            print_row(
+                f"{card} GiB",
+                name,
+                f"{length * SCALE:,}",
+                f"{length / theirs:.2f}x",
+                *(f"{each.seconds * 1e6:.0f}" if each else "out of memory" for each in runs),
+                f"{in_gib(found.host_bytes):.1f}",
+                f"{in_gib(found.full_depth_host_bytes):.1f}",
+            )
 
 
 if __name__ == "__main__":
