@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -45,19 +46,41 @@ class Hardware:
         """The bytes copied to the host so far. Only the simulated device counts them."""
         return sim_device.counters().bytes_to_host if self.simulated else None
 
+    def slow_calls(self):
+        """How often the allocator has called the driver, and memory has been pinned, so far."""
+        if self.simulated:
+            return sim_device.counters().driver_calls + sim_device.counters().pinned_allocations
+        stats = torch.accelerator.memory_stats()
+        return stats["num_device_alloc"] + stats["num_device_free"]
+
+    def card(self, nbytes):
+        """A block in which the device has only so much for this process's tensors."""
+        return sim_device.capacity(nbytes) if self.simulated else _ballast(self.device, nbytes)
+
     def take_race_reports(self):
         return sim_device.take_reports() if self.simulated else []
 
 
+_BALLAST = """
+import sys, torch
+module = torch.get_device_module(sys.argv[1])
+spare = module.mem_get_info()[0] - int(sys.argv[2])
+held = torch.empty(spare, dtype=torch.uint8, device=sys.argv[1])
+print("ready", flush=True)
+sys.stdin.read()
+"""
+
+
 @contextlib.contextmanager
-def memory_fraction(device, nbytes):
-    """A block in which this process may reserve only so much of the device."""
-    module = torch.get_device_module(device)
-    module.set_per_process_memory_fraction(nbytes / module.mem_get_info()[1])
-    try:
+def _ballast(device, nbytes):
+    """Another process fills the card. A memory fraction would leave room for libraries."""
+    torch.accelerator.empty_cache()
+    free_bytes = nbytes - torch.accelerator.memory_reserved()
+    command = [sys.executable, "-c", _BALLAST, device.type, str(free_bytes)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            raise RuntimeError(f"the card could not be cut down to {nbytes:,} bytes")
         yield
-    finally:
-        module.set_per_process_memory_fraction(1.0)
 
 
 def make_deterministic():

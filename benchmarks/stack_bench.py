@@ -10,6 +10,7 @@ import torch
 import torch_storage_ext as tse
 from hardware import Hardware
 from sim_device import llama, stacks
+from torch_storage_ext.offload._segments import use_expandable_segments
 
 BUILDERS = {**stacks.STACKS, "compiled_inside": stacks.compiled_inside_checkpoint}
 OTHER_GRADIENTS = "the gradients differ"
@@ -34,6 +35,7 @@ class StackBench:
         self.settings = {"min_bytes": llama.MIN_BYTES} if hardware.simulated else {}
         warnings.filterwarnings("ignore", "MemoryBudget could not keep")  # The peak shows that.
         torch.compiler.reset()
+        use_expandable_segments(hardware.device)  # The peers get what a budget would turn on.
         torch.manual_seed(0)
         self.stack = BUILDERS[name](
             hardware.device, layers, llama.SCALE if hardware.simulated else 1
@@ -48,8 +50,8 @@ class StackBench:
             self.expected[checkpointing] = [each.clone() for each in self._gradients()]
         gc.collect()
         self.resident_bytes = torch.accelerator.memory_allocated()
-        self.plain = self.measure(contextlib.nullcontext(), checkpointing=False, steps=1)
-        self.checkpointing = self.measure(contextlib.nullcontext(), checkpointing=True, steps=1)
+        self.plain = self.measure(contextlib.nullcontext(), checkpointing=False, steps=2)
+        self.checkpointing = self.measure(contextlib.nullcontext(), checkpointing=True, steps=2)
 
     def measure(self, context, *, checkpointing, steps, **options):
         """`options` are for torch's `checkpoint`."""

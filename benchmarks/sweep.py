@@ -60,7 +60,7 @@ def main():
     add("--ways", nargs="*", type=float, default=[0, 0.25, 0.55])
     add("--shares", nargs="*", type=share, default=[1.1])
     add("--checkpointing", nargs="+", choices=["on", "off"], default=["on", "off"])
-    add("--steps", type=positive, default=3)
+    add("--steps", type=positive, default=5)
     add("--json", metavar="FILE", help="append each stack's rows to this file, as a line of JSON")
     options = parser.parse_args()
 

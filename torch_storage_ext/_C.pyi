@@ -149,7 +149,6 @@ class Engine:
     def steps(self, fullest: bool) -> list[dict[str, Any]]:
         """What was measured on each device, in its last finished step or in its fullest."""
 
-def spare_bytes(device: torch.device) -> int | None: ...
 def keep_hook(tensor: Tensor) -> object:
     """A pack hook whose tensors stay where they are."""
 

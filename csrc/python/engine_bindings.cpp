@@ -34,9 +34,9 @@ PyObject* py_unpack_hook(PyObject* const* args) {
 
 py::list steps(Engine& engine, bool fullest) {
   py::list steps;
-  for (const auto& lane : engine.lanes.all()) {
-    if (const auto step = fullest ? lane->journal->fullest_step() : lane->journal->last_step()) {
-      steps.append(offload::describe_step(lane->ledger->device, *step));
+  for (const auto& mover : engine.movers.all()) {
+    if (const auto step = fullest ? mover->journal->fullest_step() : mover->journal->last_step()) {
+      steps.append(offload::describe_step(mover->ledger->device, *step));
     }
   }
   return steps;
@@ -54,9 +54,6 @@ void add_engine(PyObject* module) {
       .def("manage", &Engine::manage)
       .def("steps", &steps)
       .def("pack_hook", &pack_hook);
-  scope.def("spare_bytes", [](py::handle device) {
-    return Engine::spare_bytes(device.cast<c10::Device>());
-  });
   add_functions(
       module,
       {

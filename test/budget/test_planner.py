@@ -1,10 +1,15 @@
-"""The planner by itself. It is compiled without torch, and drives toy_device.cpp."""
+"""The planner by itself. It is compiled without torch, and drives toy_device.cpp.
+
+Each class tests one of Note [The planner's rules].
+"""
 
 import json
 import random
 import re
 import subprocess
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -13,105 +18,201 @@ from torch_storage_ext._build import compiler_command, source_dir
 ENGINE = source_dir() / "offload"
 MB = 10**6
 PLAIN_PEAK = 37 * MB  # Of a step whose records take 1 MB each.
-CHEAP, DEAR, OPAQUE = range(3)
+CHECKPOINTED_PEAK = 15 * MB
 # In seconds for each byte. An op takes 1 ms, so the first link hides every copy.
 FAST, SLOW = 1e-10, 1e-7
-STEP = MB, 0
+AMPLE, FITTING, SHORT, WAITING = range(4)
+
+
+class Step(NamedTuple):
+    record_bytes: int = MB
+    loss_bytes: int = 0
+    fails: bool = False
+
+
+STEP = Step()
 
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
     program = tmp_path_factory.mktemp("planner") / "toy_device"
+    unit = program.with_suffix(".cpp")
     sources = [Path(__file__).with_name("toy_device.cpp"), *(ENGINE / "plan").glob("*.cpp")]
+    unit.write_text("".join(f'#include "{each}"\n' for each in sources))
     flags = ["-std=c++17", f"-I{ENGINE.parent}", "-o", program]
-    subprocess.run([*compiler_command(), *flags, *sources], check=True)
+    subprocess.run([*compiler_command(), *flags, unit], check=True)
 
-    def run(steps, limit, link=FAST, offload=True):
+    def run(steps, limit=-1, link=FAST, *, card=1e15, offload=True, regions=False, cpu=False):
         output = subprocess.check_output(
-            [program, str(int(limit)), str(link), str(int(offload))],
-            input="\n".join(f"{size} {spike}" for size, spike in steps),
+            [program, *(str(float(each)) for each in (limit, card, link, offload, regions, cpu))],
+            input="\n".join(" ".join(str(int(each)) for each in step) for step in steps),
             text=True,
         )
-        return [json.loads(line) for line in output.splitlines()]
+        return [Counter(json.loads(f"{{{line}}}")) for line in output.splitlines()]
 
     return run
 
 
+def total(step, verb):
+    return sum(count for name, count in step.items() if name.startswith(verb))
+
+
 def evicted(step):
-    return sum(step["dropped"]) + sum(step["copied"])
+    return total(step, "dropped") + total(step, "copied")
 
 
-def test_nothing_leaves_while_room_is_ample_even_in_a_first_or_a_larger_step(train):
-    steps = train([STEP, STEP, (3 * MB, 0)], limit=13 * PLAIN_PEAK)
-    assert [evicted(step) for step in steps] == [0, 0, 0]
-    assert [step["peak"] for step in steps] == [PLAIN_PEAK, PLAIN_PEAK, 3 * PLAIN_PEAK]
+class TestFreeingWhatCostsLeast:
+    def test_the_cheapest_records_are_dropped_first(self, train):
+        step = train([STEP] * 3, 0.85 * PLAIN_PEAK, offload=False)[-1]
+        assert step["dropped cheap"] == evicted(step) > 0
+
+    def test_a_slow_link_is_not_waited_for(self, train):
+        step = train([STEP] * 3, 0.5 * PLAIN_PEAK, SLOW)[-1]
+        assert step["dropped cheap"] > 0
+        assert step["dropped dear"] > 0
+        assert total(step, "copied") == step["waited"] == 0
+
+    def test_regions_go_before_anything_that_checkpointing_keeps(self, train):
+        step = train([STEP] * 3, CHECKPOINTED_PEAK + MB, SLOW, regions=True)[-1]
+        assert step["dropped region"] == evicted(step) >= 10
+
+    @pytest.mark.parametrize("regions", [False, True])
+    @pytest.mark.parametrize("link", [FAST, SLOW])
+    def test_more_memory_never_evicts_more(self, link, regions, train):
+        limits = [share / 20 * PLAIN_PEAK for share in range(4, 24)]
+        kept = [train([STEP] * 3, limit, link, regions=regions)[-1] for limit in limits]
+        counts = [evicted(step) + step["dropped region"] for step in kept]  # It has two records.
+        assert counts == sorted(counts, reverse=True)
+        assert counts[0] > counts[-1] == 0
+
+    def test_a_spike_is_planned_for_and_then_forgotten(self, train):
+        limit, spike = 0.8 * PLAIN_PEAK, Step(loss_bytes=15 * MB)
+        steps = train([STEP] * 3 + [spike] * 2 + [STEP] * 130, limit, SLOW)
+        assert steps[4]["peak"] <= limit < steps[3]["peak"]
+        assert steps[-1] == steps[2]
 
 
-def test_a_step_that_just_fits_keeps_everything_once_it_is_known(train):
-    first, _, third = train([STEP] * 3, limit=1.1 * PLAIN_PEAK)
-    assert evicted(first) > 0
-    assert evicted(third) == 0
+class TestWaitingWhenNothingElseWillDo:
+    @pytest.mark.parametrize("regions", [False, True])
+    @pytest.mark.parametrize("seed", range(10))
+    def test_the_limit_holds_whatever_the_sizes_and_the_link(self, seed, regions, train):
+        choose = random.Random(seed)
+        sizes = [Step(choose.randint(MB // 4, MB)) for _ in range(8)]
+        limit = choose.uniform(0.15, 1) * PLAIN_PEAK
+        steps = train(sizes, limit, 10 ** choose.uniform(-11, -7), regions=regions)
+        assert max(step["peak"] for step in steps) <= limit
+
+    def test_what_cannot_be_rebuilt_is_copied(self, train):
+        step = train([STEP] * 3, 0.2 * PLAIN_PEAK, SLOW)[-1]
+        assert step["copied opaque"] == total(step, "copied") > 0
+        assert step["mode"] == WAITING
+        assert step["waited"] > 0
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_limit_holds_whatever_the_sizes_and_the_link(seed, train):
-    choose = random.Random(seed)
-    sizes = [(choose.randint(MB // 4, MB), 0) for _ in range(8)]
-    limit = choose.uniform(0.15, 1) * PLAIN_PEAK
-    steps = train(sizes, limit, link=10 ** choose.uniform(-11, -7))
-    assert max(step["peak"] for step in steps) <= limit
+class TestTheDefaultLimitsReserve:
+    CARD = CHECKPOINTED_PEAK / 0.97
+
+    def test_a_step_with_regions_uses_it_rather_than_wait(self, train):
+        steps = train([STEP] * 3, link=SLOW, card=self.CARD, regions=True)
+        assert [step["waited"] for step in steps] == [0, 0, 0]
+        assert 0.9 * self.CARD < steps[-1]["peak"] <= self.CARD
+
+    def test_a_stated_limit_has_none(self, train):
+        limit = 0.8 * self.CARD
+        steps = train([STEP] * 3, limit, SLOW, card=self.CARD, regions=True)
+        assert all(step["waited"] > 0 and step["peak"] <= limit for step in steps)
+
+    def test_the_cpu_has_none(self, train):
+        card = 100 * self.CARD * 0.9
+        steps = train([Step(100 * MB)] * 3, link=SLOW, card=card, regions=True, cpu=True)
+        assert max(step["peak"] for step in steps) <= 0.9 * card
 
 
-def test_the_cheapest_records_are_dropped_first(train):
-    step = train([STEP] * 3, limit=0.85 * PLAIN_PEAK, offload=False)[-1]
-    assert step["dropped"][CHEAP] == evicted(step) > 0
+class TestAFirstStep:
+    def test_it_leaves_three_quarters_for_the_loss(self, train):
+        limit = 2 * PLAIN_PEAK
+        (step,) = train([Step(loss_bytes=0.74 * limit)], limit)
+        assert 0.2 * limit < step["kept"] <= 0.25 * limit
+        assert step["peak"] <= limit
+
+    def test_nothing_leaves_while_headroom_is_ample_even_in_a_larger_step(self, train):
+        steps = train([STEP, STEP, Step(3 * MB)], 13 * PLAIN_PEAK)
+        assert [evicted(step) for step in steps] == [0, 0, 0]
+        assert [step["mode"] for step in steps] == [SHORT, AMPLE, AMPLE]
+
+    def test_a_step_that_just_fits_keeps_everything_once_it_is_known(self, train):
+        first, _, third = train([STEP] * 3, 1.1 * PLAIN_PEAK)
+        assert evicted(first) > 0
+        assert (evicted(third), third["mode"]) == (0, FITTING)
 
 
-def test_a_fast_link_is_used_and_a_slow_one_is_not(train):
-    fast, slow = (train([STEP] * 3, 0.5 * PLAIN_PEAK, link)[-1] for link in (FAST, SLOW))
-    assert fast["dropped"][DEAR] == 0
-    assert sum(fast["copied"]) > 0.9 * evicted(fast)
-    assert slow["dropped"][CHEAP] > 0
-    assert slow["dropped"][DEAR] > 0
-    assert slow["copied"] == [0, 0, 0]
+class TestCopyingEarly:
+    def test_a_fast_link_takes_the_dearest_records_at_no_cost(self, train):
+        step = train([STEP] * 3, 0.5 * PLAIN_PEAK)[-1]
+        assert step["dropped dear"] == step["waited"] == 0
+        assert total(step, "copied") > 0.9 * evicted(step)
+
+    def test_no_copy_starts_that_the_forward_pass_cannot_hide(self, train):
+        step = train([STEP] * 3, 0.5 * PLAIN_PEAK, 4e-9)[-1]  # It could hide nine.
+        assert 6 <= total(step, "copied") <= 9
+        assert step["waited"] == 0
+
+    def test_the_cpu_drops_what_is_cheaper_than_its_own_work_on_a_copy(self, train):
+        step = train([Step(100 * MB)] * 3, 80 * PLAIN_PEAK, 1e-12, cpu=True)[-1]
+        assert step["dropped cheap"] == evicted(step) > 0
 
 
-def test_what_cannot_be_rebuilt_is_copied_when_dropping_is_not_enough(train):
-    step = train([STEP] * 3, limit=0.2 * PLAIN_PEAK, link=SLOW)[-1]
-    assert step["dropped"][OPAQUE] == 0
-    assert step["copied"][OPAQUE] == sum(step["copied"]) > 0
+class TestPinning:
+    @pytest.mark.parametrize("regions", [False, True])
+    def test_a_first_step_pins_nothing_that_it_can_do_without(self, regions, train):
+        first, second = train([STEP] * 2, 0.6 * PLAIN_PEAK, regions=regions)
+        assert 0 == first["pinned"] < second["pinned"]
+
+    def test_a_later_step_with_regions_makes_do_with_what_is_pinned(self, train):
+        larger = Step(1.2 * MB)
+        steps = train([STEP] * 6 + [larger] * 62, 0.7 * PLAIN_PEAK, regions=True)
+        assert steps[63]["pinned"] == steps[1]["pinned"] < steps[-1]["pinned"]
+        assert total(steps[63], "copied") > 0
 
 
-@pytest.mark.parametrize("link", [FAST, SLOW])
-def test_more_memory_never_evicts_more(link, train):
-    limits = [share / 20 * PLAIN_PEAK for share in range(4, 24)]
-    counts = [evicted(train([STEP] * 3, limit, link)[-1]) for limit in limits]
-    assert counts == sorted(counts, reverse=True)
-    assert counts[0] > counts[-1] == 0
+class TestPrefetching:
+    @pytest.mark.parametrize("regions", [False, True])
+    def test_every_record_is_back_before_it_is_read(self, regions, train):
+        limit = 0.5 * PLAIN_PEAK
+        step = train([STEP] * 3, limit, 1e-9, regions=regions)[-1]
+        assert step["prefetched"] > 5
+        assert step["late"] == step["waited"] == 0
+        assert step["peak"] <= limit
+
+    def test_none_starts_that_would_pass_the_limit(self, train):
+        step = train([STEP] * 3, 2.5 * MB)[-1]
+        assert step["late"] > step["prefetched"] == 0
+        assert step["peak"] <= 2.5 * MB
 
 
-def test_a_spike_is_planned_for_and_then_forgotten(train):
-    limit, spike = 0.8 * PLAIN_PEAK, (MB, 15 * MB)
-    steps = train([STEP] * 3 + [spike] * 2 + [STEP] * 130, limit, SLOW)
-    assert steps[4]["peak"] <= limit < steps[3]["peak"]
-    assert steps[-1] == steps[2]
+class TestAfterAFailure:
+    def test_steps_of_its_size_stay_lower_and_smaller_ones_are_as_before(self, train):
+        steps = [STEP, STEP, Step(fails=True), STEP, Step(MB // 2)]
+        _, before, _, after, smaller = train(steps, 2 * PLAIN_PEAK)
+        assert after["peak"] <= 0.75 * before["peak"]
+        assert evicted(smaller) == 0
+
+    def test_no_region_is_kept_once_the_size_is_known(self, train):
+        *_, after = train([STEP, Step(fails=True), STEP], 2 * PLAIN_PEAK, SLOW, regions=True)
+        assert (
+            after["kept"] == (12 + 4) * MB
+        )  # The inputs, and the regions of the first eight saves.
 
 
 def test_includes_run_one_way_and_the_planner_has_none_of_torch():
-    order = [
-        "plan",
-        "base",
-        "torch",
-        "core",
-        "cpu",
-        "observe",
-        "tiers",
-        "rebuild",
-        "weights",
-        "report",
-        "engine",
-    ]
-    assert sorted(order) == sorted(folder.name for folder in ENGINE.iterdir())
+    order = "plan base torch core cpu observe tiers rebuild weights report engine"
+    folders = order.split()
+    assert sorted(folders) == sorted(folder.name for folder in ENGINE.iterdir())
     for path in ENGINE.glob("*/*"):
         included = set(re.findall(r'#include "offload/(\w+)/', path.read_text()))
-        assert included <= set(order[: order.index(path.parent.name) + 1]), path
+        assert included <= set(folders[: folders.index(path.parent.name) + 1]), path
+
+
+def test_only_the_typed_interface_and_the_patches_of_torch_name_pythons_attributes():
+    callers = {path for path in ENGINE.glob("*/*") if ".attr(" in path.read_text()}
+    assert {path.name for path in callers if path.parent.name != "torch"} == {"python_side.cpp"}

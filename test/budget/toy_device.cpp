@@ -1,13 +1,14 @@
 // Drives the planner through training steps on a device that is only numbers.
 //
-//     toy_device LIMIT_BYTES LINK_SECONDS_PER_BYTE OFFLOADS < steps
+//     toy_device LIMIT CAPACITY LINK_SECONDS_PER_BYTE OFFLOADS HAS_REGIONS IS_CPU < steps
 //
-// Each line of input is a step: the size of every record, and what the middle op needs beside it.
-// A step has twelve layers. Each saves a record that is cheap to rebuild, one that is dear, and one
-// that cannot be rebuilt. Each line of output is a step's results, as JSON.
-#include <algorithm>
+// A limit of -1 is the default. Each line of input is a step: the size of every record, what the
+// loss needs beside them, and whether the loss then runs out of memory. A step has twelve layers.
+// Each saves a record that is cheap to rebuild, one that is dear, and one that cannot be rebuilt.
+// With regions, the first two form one, and the third is its input. Each line of output is a step's
+// results, as the members of a JSON object.
 #include <array>
-#include <cstdio>
+#include <cassert>
 #include <deque>
 #include <iostream>
 #include <map>
@@ -18,148 +19,247 @@
 namespace {
 
 using namespace tse::plan;
+using Kind = EvictionCost::Kind;
 
-constexpr size_t kLayers = 12, kKinds = 3;
+constexpr int kLayers = 12;
+enum RecordKind { kCheap, kDear, kOpaque, kKinds };
 constexpr double kOpSeconds = 1e-3;
-constexpr std::array<std::optional<double>, kKinds> kRebuildSeconds{1e-5, 1e-3, std::nullopt};
+const std::array<std::optional<double>, kKinds> kRebuildSeconds{1e-5, 1e-3, std::nullopt};
+const std::array<std::string, kKinds> kNames{"cheap", "dear", "opaque"};
 
-class Toy final : public Device {
+class Toy final : public Units {
  public:
-  Toy(size_t limit_bytes, double link, bool offloads)
-      : limit_bytes_(limit_bytes), link_(link), planner_({offloads}) {}
+  Toy(Traits traits, StepStart start, double link, bool has_regions)
+      : start_(start), link_(link), has_regions_(has_regions), planner_(traits) {}
 
-  void train(size_t nbytes, size_t spike_bytes) {
+  void train(size_t nbytes, size_t loss_bytes, bool fails) {
     nbytes_ = nbytes;
     results_ = {};
-    planner_.begin_step({limit_bytes_});
-    planner_.note_link(link_);
+    now_ = out_until_ = in_until_ = 0;
+    planner_.begin_step(start_);
     planner_.forget_units();
-    for (size_t index = 0; index < kLayers * kKinds; ++index) {
-      const bool is_middle = index == kLayers * kKinds / 2;
-      use(nbytes + (is_middle ? spike_bytes : 0));
-      records_[++newest_] = {index % kKinds};
-      planner_.note_op(kOpSeconds);
-      planner_.note_save(nbytes);
-      planner_.offer(newest_);
-      decide({Phase::kForward, index % kKinds, nbytes}, 0);
+    forward();
+    results_["kept"] = double(usage().used_bytes);
+    results_["mode"] = double(planner_.mode());
+    use(loss_bytes);
+    if (fails) {
+      decide({Phase::kBetween});
+      planner_.note_failure();
+    } else {
+      backward();
+      planner_.end_step(take_peak());
     }
-    while (!records_.empty()) {
-      const auto [unit, record] = *records_.rbegin();
-      newest_read_ = unit;
-      const bool is_gone = record.state == State::kGone;
-      decide({Phase::kBackward, record.kind, nbytes}, is_gone ? nbytes : 0);
-      use(is_gone ? 2 * nbytes : nbytes);
-      records_.erase(unit);
-      copies_.erase(
-          std::remove_if(copies_.begin(), copies_.end(), [&](auto& c) { return c.first == unit; }),
-          copies_.end());
+    records_.clear();
+    copies_.clear();
+    take_peak();
+    std::cout.precision(12);
+    for (const auto& [name, value] : results_) {
+      std::cout << '"' << name << "\": " << value << ", ";
     }
-    planner_.end_step(take_peak());
-    const auto& [peak, dropped, copied] = results_;
-    std::printf(
-        "{\"peak\": %zu, \"dropped\": [%d, %d, %d], \"copied\": [%d, %d, %d]}\n",
-        peak,
-        dropped[0],
-        dropped[1],
-        dropped[2],
-        copied[0],
-        copied[1],
-        copied[2]);
+    std::cout << "\"pinned\": " << pinned_bytes_ << "\n";
   }
 
-  std::optional<Quote> quote(UnitId unit) override {
-    const auto found = records_.find(unit);
-    if (found == records_.end() || found->second.state != State::kKept || unit == newest_read_) {
-      return std::nullopt;
+  std::optional<EvictionCost> eviction_cost(UnitId unit) const override {
+    if (records_.count(unit) == 0) {  // It is a region, or it is gone.
+      const size_t nbytes = nbytes_ * (is_kept(unit + 1) + is_kept(unit + 2));
+      const bool is_region = has_regions_ && unit % kIdsOfALayer == 1 && nbytes > 0;
+      return is_region ? std::optional(EvictionCost{Kind::kRegion, nbytes, 2 * kOpSeconds})
+                       : std::nullopt;
     }
-    return Quote{Quote::Kind::kRecord, nbytes_, kRebuildSeconds[found->second.kind]};
-  }
-
-  bool can_allocate(const Sizes& /*sizes*/) override {
-    return true;  // Nothing is stranded here.
-  }
-  size_t widest_gradient_bytes() override {
-    return 0;
-  }
-  std::vector<Segment> segments() override {
-    return {};
+    EvictionCost cost{Kind::kRecord, nbytes_, kRebuildSeconds[records_.at(unit).kind]};
+    if (has_regions_ && records_.at(unit).kind != kOpaque) {  // As in a layer of fused kernels.
+      cost.rebuild_seconds.reset();
+      cost.region_bytes = 2 * nbytes_;
+    }
+    return is_kept(unit) ? std::optional(cost) : std::nullopt;
   }
 
  private:
-  enum class State { kKept, kLeaving, kGone };
+  static constexpr UnitId kIdsOfALayer = 4;  // Its input, its region, and the region's records.
+  enum class State { kKept, kLeaving, kAway, kArriving, kDropped };
   struct Record {
-    size_t kind;
+    RecordKind kind;
+    double saved_seconds, ready_seconds = 0;
     State state = State::kKept;
   };
 
-  Level level() const {
-    Level level;
-    for (const auto& [unit, record] : records_) {
-      level.resident_bytes += record.state == State::kKept ? nbytes_ : 0;
-      level.leaving_bytes += record.state == State::kLeaving ? nbytes_ : 0;
-      level.freed_bytes += record.state == State::kGone ? int64_t(nbytes_) : 0;
+  void forward() {
+    for (UnitId layer = 0; layer < kLayers * kIdsOfALayer; layer += kIdsOfALayer) {
+      save(layer, kOpaque);
+      if (has_regions_) {
+        planner_.note_region();
+      }
+      save(layer + 2, kCheap);
+      save(layer + 3, kDear);
+      planner_.offer(layer + 1);
     }
-    level.used_bytes = level.resident_bytes + level.leaving_bytes;
+  }
+
+  void save(UnitId unit, RecordKind kind) {
+    use(nbytes_);
+    now_ += kOpSeconds;
+    planner_.note_op(kOpSeconds);
+    planner_.note_save(nbytes_);
+    records_[unit] = {kind, now_};
+    if (has_regions_ && kind != kOpaque && !planner_.keeps_regions()) {
+      records_[unit].state = State::kDropped;
+    }
+    planner_.offer(unit);
+    decide({Phase::kForward, uint64_t(kind), nbytes_});
+  }
+
+  void backward() {
+    while (!records_.empty()) {
+      auto& [unit, record] = *records_.rbegin();
+      reading_ = unit;
+      planner_.note_backward_at(record.saved_seconds);
+      const bool is_gone = record.state == State::kAway || record.state == State::kDropped;
+      decide({Phase::kBackward, uint64_t(record.kind), nbytes_, nbytes_}, {is_gone * nbytes_});
+      if (record.state == State::kAway) {
+        fetch(record);
+        ++results_["late"];
+      }
+      wait_until(record.ready_seconds);
+      record.state = State::kArriving;
+      prefetch(record.saved_seconds);
+      planner_.depart(usage());
+      use(nbytes_);
+      now_ += 2 * kOpSeconds;
+      if (!copies_.empty() && copies_.back().first == unit) {
+        copies_.pop_back();
+      }
+      records_.erase(reading_);
+    }
+    reading_ = -1;
+  }
+
+  void prefetch(double forward_seconds) {
+    for (auto next = records_.rbegin(); next != records_.rend(); ++next) {
+      if (Record& record = next->second; record.state == State::kAway) {
+        Fetch wish{nbytes_, bytes(State::kAway), bytes(State::kArriving)};
+        wish.seconds_ahead = forward_seconds - record.saved_seconds;
+        wish.rise_bytes = nbytes_;
+        Move move;
+        do {
+          make(
+              move = planner_.is_time_for(wish) ? planner_.move_for(wish, usage(), *this) : Move{});
+        } while (move.kind != Move::Kind::kNone && move.kind != Move::Kind::kFetch);
+        if (move.kind == Move::Kind::kNone) {
+          return;
+        }
+        fetch(record);
+        ++results_["prefetched"];
+      }
+    }
+  }
+
+  void fetch(Record& record) {
+    record.state = State::kArriving;
+    record.ready_seconds = in_until_ = std::max(in_until_, now_) + link_ * double(nbytes_);
+  }
+
+  bool is_kept(UnitId unit) const {
+    return unit != reading_ && records_.count(unit) && records_.at(unit).state == State::kKept;
+  }
+
+  size_t bytes(State state) const {
+    const auto is_in_it = [&](const auto& entry) { return entry.second.state == state; };
+    return nbytes_ * size_t(std::count_if(records_.begin(), records_.end(), is_in_it));
+  }
+
+  Usage usage() const {
+    Usage usage;
+    usage.resident_bytes = bytes(State::kKept) + bytes(State::kArriving);
+    usage.leaving_bytes = bytes(State::kLeaving);
+    usage.used_bytes = usage.resident_bytes + usage.leaving_bytes;
+    usage.freed_bytes = int64_t(bytes(State::kAway) + bytes(State::kDropped));
+    usage.free_buffer_bytes = less_by(pinned_bytes_, bytes(State::kAway) + usage.leaving_bytes);
+    usage.copy_count = copies_.size();
     if (!copies_.empty()) {
-      level.oldest_copy = {nbytes_, copies_.front().second};
+      usage.oldest_copy = {nbytes_, copies_.front().second};
     }
-    return level;
+    return usage;
   }
 
   void use(size_t more_bytes) {
-    peak_bytes_ = std::max(peak_bytes_, level().used_bytes + more_bytes);
-    results_.peak_bytes = std::max(results_.peak_bytes, peak_bytes_);
+    peak_bytes_ = std::max(peak_bytes_, usage().used_bytes + more_bytes);
+    results_["peak"] = std::max(results_["peak"], double(peak_bytes_));
+  }
+
+  void wait_until(double seconds) {
+    results_["waited"] += std::max(seconds - now_, 0.0);
+    now_ = std::max(now_, seconds);
   }
 
   Peak take_peak() {
-    const size_t nbytes = std::max(peak_bytes_, level().used_bytes);
-    peak_bytes_ = 0;
+    const size_t nbytes = std::max(std::exchange(peak_bytes_, 0), usage().used_bytes);
     return {nbytes, nbytes, nbytes};
   }
 
-  void decide(const Site& site, size_t wanted_bytes) {
-    planner_.arrive(site, level(), take_peak());
-    for (Move move; (move = planner_.next_move(level(), *this, {wanted_bytes}, 0)).kind !=
-                    Move::Kind::kDone;) {
+  void decide(const DecisionPoint& point, Demand demand = {}) {
+    planner_.arrive(point, usage(), take_peak());
+    Move move;
+    do {
+      move = planner_.next_move(usage(), *this, demand);
+      const Move again = planner_.next_move(usage(), *this, demand);
+      assert(again.kind == move.kind && again.candidate.unit == move.candidate.unit);
       make(move);
-    }
-    planner_.depart(level());
+    } while (move.kind != Move::Kind::kNone && move.kind != Move::Kind::kStuck);
+    planner_.depart(usage());
   }
 
   void make(const Move& move) {
-    if (move.kind == Move::Kind::kFinishOldestCopy) {
-      records_.at(copies_.front().first).state = State::kGone;
-      return copies_.pop_front();
-    }
-    Record& record = records_.at(move.unit);
-    if (move.kind == Move::Kind::kDrop) {
-      record.state = State::kGone;
-      ++results_.dropped[record.kind];
-    } else {
+    planner_.note_move(move);
+    const UnitId unit = move.candidate.unit;
+    if (move.kind == Move::Kind::kMeasureLink) {
+      planner_.note_link(link_);
+    } else if (move.kind == Move::Kind::kFinishOldestCopy) {
+      if (const auto found = records_.find(copies_.front().first); found != records_.end()) {
+        wait_until(found->second.ready_seconds);
+        found->second.state = found->first == reading_ ? State::kKept : State::kAway;
+      }
+      copies_.pop_front();
+    } else if (move.kind == Move::Kind::kCopy) {
+      Record& record = records_.at(unit);
       record.state = State::kLeaving;
-      copies_.emplace_back(move.unit, move.due_seconds);
-      ++results_.copied[record.kind];
+      record.ready_seconds = out_until_ = std::max(out_until_, now_) + link_ * double(nbytes_);
+      pinned_bytes_ = std::max(pinned_bytes_, bytes(State::kAway) + bytes(State::kLeaving));
+      copies_.emplace_back(unit, move.due_seconds);
+      ++results_["copied " + kNames[record.kind]];
+    } else if (move.kind == Move::Kind::kDrop && records_.count(unit)) {
+      records_.at(unit).state = State::kDropped;
+      ++results_["dropped " + kNames[records_.at(unit).kind]];
+    } else if (move.kind == Move::Kind::kDrop) {
+      for (const UnitId each : {unit + 1, unit + 2}) {
+        if (is_kept(each)) {
+          records_.at(each).state = State::kDropped;
+        }
+      }
+      ++results_["dropped region"];
     }
   }
 
-  const size_t limit_bytes_;
+  const StepStart start_;
   const double link_;
+  const bool has_regions_;
   Planner planner_;
   std::map<UnitId, Record> records_;
   std::deque<std::pair<UnitId, double>> copies_;  // With the time when each is due.
-  UnitId newest_ = 0, newest_read_ = 0;
-  size_t nbytes_ = 0, peak_bytes_ = 0;
-  struct {
-    size_t peak_bytes;
-    std::array<int, kKinds> dropped, copied;
-  } results_{};
+  UnitId reading_ = -1;
+  size_t nbytes_ = 0, peak_bytes_ = 0, pinned_bytes_ = 0;
+  double now_ = 0, out_until_ = 0, in_until_ = 0;
+  std::map<std::string, double> results_;
 };
 
 }  // namespace
 
 int main(int /*count*/, char** arguments) {
-  Toy device(std::stoull(arguments[1]), std::stod(arguments[2]), std::stoi(arguments[3]));
-  for (size_t nbytes, spike_bytes; std::cin >> nbytes >> spike_bytes;) {
-    device.train(nbytes, spike_bytes);
+  const auto number = [&](int index) { return std::stod(arguments[index]); };
+  Traits traits = number(6) ? kCpu : kAccelerator;
+  traits.offloads = number(4);
+  const auto limit = number(1) < 0 ? std::nullopt : std::optional(size_t(number(1)));
+  Toy device(traits, {limit, size_t(number(2))}, number(3), number(5));
+  for (size_t nbytes, loss_bytes, fails; std::cin >> nbytes >> loss_bytes >> fails;) {
+    device.train(nbytes, loss_bytes, fails);
   }
 }

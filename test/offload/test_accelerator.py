@@ -322,27 +322,15 @@ def test_device_without_streams_gets_plain_copies():
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(
-    "host_waits",
-    [
-        True,
-        pytest.param(
-            False,
-            marks=pytest.mark.xfail(
-                strict=True, reason="torch keeps a freed slab while the copy stream is busy"
-            ),
-        ),
-    ],
-)
-def test_pinned_memory_of_one_long_batch_is_given_back(host_waits):
-    offloader, pinned = tse.ActivationOffloader(), []
-    for size in [16 * SIZE] + [SIZE] * 20:
+def test_pinned_memory_is_kept_while_lengths_vary_and_is_given_back_at_the_end():
+    offloader, pinned = tse.ActivationOffloader(), set()
+    for size in [16 * SIZE] + [SIZE] * 20 + [16 * SIZE]:
         round_trip(offloader, lambda n=size: [torch.ones(n, device="sim") for _ in range(4)], "sim")
-        if host_waits:
-            torch.accelerator.synchronize()
-        pinned.append(sim_device.counters().pinned_bytes)
-    assert pinned[1] >= 64 * UNIT
-    assert pinned[-1] <= 1.25 * 4 * UNIT
+        pinned.add(sim_device.counters().bytes_pinned)
+    assert len(pinned) == 1
+    assert pinned.pop() >= 64 * UNIT
+    del offloader
+    assert sim_device.counters().pinned_bytes == 0
 
 
 @pytest.mark.sim

@@ -18,6 +18,7 @@ from torch_storage_ext.offload._facts import (
     is_opaque,
     op_name,
 )
+from torch_storage_ext.offload._segments import REFUSED
 from torch_storage_ext.offload.stats import Reason
 
 _MAX_NOTES = 2
@@ -118,14 +119,15 @@ def _only_copying(step: DeviceStep) -> str | None:
 
 def _stranded(step: DeviceStep) -> str | None:
     terms, nbytes = step.terms, step.stranded_bytes
-    if not terms or step.bytes_by_fate[KEPT] == sum(step.bytes_by_fate):
+    is_refused = step.expandable_segments == REFUSED
+    if not terms or not is_refused or step.bytes_by_fate[KEPT] == sum(step.bytes_by_fate):
         return None
     # It matters only if it took room that the limit would have let the step use.
     if terms.limit_bytes + nbytes <= terms.capacity_bytes or nbytes < 0.05 * terms.capacity_bytes:
         return None
     return (
         f"The allocator stranded up to {format_bytes(nbytes)} in partly used segments, so more had "
-        "to leave. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
+        "to leave. Take expandable_segments:False out of the allocator's options."
     )
 
 

@@ -110,8 +110,12 @@ class MemoryBudget(EngineHooks):
 
         update_regions(self._engine)
 
-    def _replaced_budgets(self) -> int:
-        return self._limit.replaced
+    def _facts_of_every_step(self) -> dict[str, Any]:
+        limit = self._limit
+        return {
+            "replaced_budgets": limit.replaced,
+            "expandable_segments": limit.expandable_segments,
+        }
 
     def _make_setup(self, **arguments: Any) -> EngineSetup:
         offload = arguments["offload"]

@@ -93,6 +93,7 @@ class DeviceStep:
     certain_peak_bytes: int = 0
     forward_seconds: float = 0
     replaced_budgets: int = 0
+    expandable_segments: str = ""
 
     @classmethod
     def from_engine(cls, facts: dict[str, Any]) -> "DeviceStep":

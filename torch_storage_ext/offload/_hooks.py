@@ -50,9 +50,9 @@ class EngineHooks(NativeBlock):
         """Checks the constructor's arguments."""
         raise NotImplementedError
 
-    def _replaced_budgets(self) -> int:
-        """How many managers before this one ran a single step at the same line."""
-        return 0
+    def _facts_of_every_step(self) -> dict[str, Any]:
+        """The fields of a `DeviceStep` that the engine does not know."""
+        return {}
 
     def _start(self) -> None:
         setup = self._make_setup(**self._arguments)
@@ -91,7 +91,7 @@ class EngineHooks(NativeBlock):
             RuntimeError: If no step has finished yet.
         """
         steps = [
-            DeviceStep.from_engine({**facts, "replaced_budgets": self._replaced_budgets()})
+            DeviceStep.from_engine({**facts, **self._facts_of_every_step()})
             for facts in self._engine.steps(flag("fullest", fullest))
         ]
         if not steps:

@@ -10,13 +10,8 @@ from torch_storage_ext.offload._advice import ONE_STEP_BUDGETS, explain_miss
 from torch_storage_ext.offload._arguments import UNBOUNDED_BYTES, format_bytes
 from torch_storage_ext.offload._caller import Caller
 from torch_storage_ext.offload._facts import PHASE_NAMES, DeviceStep
-from torch_storage_ext.offload._first_update import awaits_update, release_cache_before_next_update
-from torch_storage_ext.offload._machine import (
-    HostCapacity,
-    accelerator_capacity,
-    allocator_segments,
-    release_cache,
-)
+from torch_storage_ext.offload._machine import HostCapacity, accelerator_capacity
+from torch_storage_ext.offload._segments import use_expandable_segments
 from torch_storage_ext.offload.stats import OffloadStats
 
 # A miss is worth another warning if it is this many times the last one that got a warning.
@@ -35,6 +30,7 @@ class Limit:
         self.caller = Caller()
         self.stats = stats
         self.steps = 0
+        self.expandable_segments = ""  # Their state and its cause, once there is an accelerator.
         self.has_warned_of_capacity = False
         self.warned_excess_bytes = 0
         # How many budgets in a row have run one step at the same line, and then been replaced.
@@ -48,9 +44,6 @@ class Limit:
             Limit._latest = self
         return DeviceLimit(self, device)
 
-    def is_made_for_each_step(self) -> bool:
-        return self.replaced >= 2
-
     def _follow(self, last: "Limit | None") -> None:
         if last is None or (last.steps, last.stated, last.caller.line) != (
             1,
@@ -62,20 +55,19 @@ class Limit:
         self._has_warned_of_replacing = last._has_warned_of_replacing
         # A first step costs more than a later one only if it evicts, and need not.
         has_cost = last.stats.bytes_offloaded + last.stats.bytes_recomputed > 0 and self.stated != 0
-        if self.is_made_for_each_step() and has_cost and not self._has_warned_of_replacing:
+        if self.replaced >= 2 and has_cost and not self._has_warned_of_replacing:
             self._has_warned_of_replacing = True
             self.caller.warn(ONE_STEP_BUDGETS)
 
 
 class DeviceLimit:
-    """Answers one device's lane. See csrc/offload/engine/budget_lane.h."""
+    """Answers one device's mover. See `PyLimit` in csrc/offload/base/python_side.h."""
 
     def __init__(self, limit: Limit, device: torch.device) -> None:
         self._limit = limit
         self._device = device
         self._host = HostCapacity()
         self._steps = 0
-        self._awaits_update = device.type != "cpu" and not limit.is_made_for_each_step()
 
     @outside_dynamo
     def begin_step(self, used_bytes: int) -> tuple[int | None, int]:
@@ -84,6 +76,8 @@ class DeviceLimit:
         self._steps += 1
         limit.steps = max(limit.steps, self._steps)
         is_cpu = device.type == "cpu"
+        if not is_cpu and not limit.expandable_segments:
+            limit.expandable_segments = use_expandable_segments(device)
         capacity = self._host.read(used_bytes) if is_cpu else accelerator_capacity(device)
         if capacity is None:
             if not isinstance(limit.stated, int):
@@ -101,23 +95,6 @@ class DeviceLimit:
                 f"only {format_bytes(capacity)} on {device}, so the budget keeps within that."
             )
         return limit.stated, capacity
-
-    @outside_dynamo
-    def follows_first_update(self) -> bool:
-        """Asked after each `begin_step`. It is true for the step after the first update."""
-        awaited = self._awaits_update
-        if awaited and self._steps == 1:  # Only now is the device known to have a usable allocator.
-            release_cache_before_next_update(self._device)
-        self._awaits_update = awaited and awaits_update(self._device)
-        return awaited and not self._awaits_update
-
-    @outside_dynamo
-    def release_cache(self) -> None:
-        release_cache(self._device)
-
-    @outside_dynamo
-    def segments(self) -> list[list[tuple[int, int, bool]]]:
-        return allocator_segments(self._device)
 
     @outside_dynamo
     def is_worth_a_warning(self, peak_bytes: int, limit_bytes: int) -> bool:

@@ -58,11 +58,11 @@ def accelerator_capacity(device: torch.device) -> int | None:
 
 
 def allocator_counts(device: torch.device) -> tuple[int, ...]:
-    """`AllocatorCounts` of csrc/offload/torch/internals.h, where C++ cannot read them."""
+    """`AllocatorCounts` of csrc/offload/base/python_side.h, where C++ cannot read them."""
     module = torch.get_device_module(device)
     if not hasattr(module, "memory_stats_as_nested_dict"):
         current = module.current_allocated_memory() if device.type == "mps" else 0
-        return current, current, 0, 0, 0, 0, 0
+        return current, current, 0, current, 0, 0, 0
     stats = module.memory_stats_as_nested_dict(device)
     counts = stats["allocated_bytes"]["all"]
     stranded = stats.get("inactive_split_bytes", {}).get("all", {}).get("current", 0)
@@ -70,25 +70,11 @@ def allocator_counts(device: torch.device) -> tuple[int, ...]:
         counts["current"],
         counts["peak"],
         counts["allocated"],
+        stats.get("reserved_bytes", {}).get("all", counts)["current"],
         stranded,
-        stats.get("active_bytes", {}).get("all", counts)["current"] - counts["current"],
         stats.get("num_ooms", 0),
         stats.get("allocation", {}).get("all", {}).get("allocated", 0),
     )
-
-
-def release_cache(device: torch.device) -> None:
-    torch.get_device_module(device).empty_cache()
-
-
-def allocator_segments(device: torch.device) -> list[list[tuple[int, int, bool]]]:
-    """The blocks of each segment for large tensors: address, size, and whether it is free."""
-    module = torch.get_device_module(device)
-    return [
-        [(each["address"], each["size"], each["state"] == "inactive") for each in segment["blocks"]]
-        for segment in (module.memory_snapshot() if hasattr(module, "memory_snapshot") else [])
-        if segment["device"] == device.index and segment["segment_type"] == "large"
-    ]
 
 
 def _cgroup_headrooms() -> Iterator[int]:

@@ -94,6 +94,8 @@ def _describe(step: DeviceStep) -> list[str]:
         _row("  saved activations", format_bytes(saved)),
         _row("  gradients, temporaries", format_bytes(rest)),
         *_limit(step),
+        *[_row("Expandable segments", "", step.expandable_segments)]
+        * bool(step.expandable_segments),
         _row("Peak if all were kept", format_bytes(step.plain_peak_bytes)),
         *_least_peak(step),
         _row("Saved for backward", format_bytes(kept + offloaded + recomputed)),

@@ -1,6 +1,5 @@
-"""What the native engine is made from, and all that it asks of Python."""
+"""What the native engine is made from, and what it asks. See `PySetup` in python_side.h."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,8 +83,8 @@ class EngineSetup:
         return device.type == _accelerator_type()
 
     @outside_dynamo
-    def allocator_reader(self, device: torch.device) -> Callable[[], tuple[int, ...]]:
-        return functools.partial(outside_dynamo(allocator_counts), device)
+    def allocator_counts(self, device: torch.device) -> tuple[int, ...]:
+        return allocator_counts(device)
 
     @outside_dynamo
     def cpu_disk(self) -> Disk:

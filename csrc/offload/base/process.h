@@ -14,8 +14,8 @@
 // call that moves its bytes has returned, so an interrupt can cost memory but never data.
 //
 // A forked child has its parent's records, but not its threads, its spill files or its devices. It
-// starts lanes of its own, leaves the device alone when it frees an inherited record, and raises if
-// it is asked for bytes that only the parent can read.
+// starts movers of its own, leaves the device alone when it frees an inherited record, and raises
+// if it is asked for bytes that only the parent can read.
 #pragma once
 
 #include <ATen/record_function.h>

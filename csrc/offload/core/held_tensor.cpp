@@ -2,7 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "offload/base/python_calls.h"
+#include "offload/base/python_side.h"
 #include "offload/torch/raw_tensors.h"
 #include "storage.h"
 #include "wrapper.h"
@@ -36,14 +36,6 @@ const c10::Storage& hollow_storage(c10::Device device) {
 }
 
 }  // namespace
-
-std::vector<at::Tensor> movable_parts(const at::Tensor& tensor) {
-  if (!tensor.key_set().has(c10::DispatchKey::Python)) {
-    return {};
-  }
-  const auto module = py::module_::import("torch_storage_ext._torch.autograd");
-  return module.attr(interned("movable_parts"))(tensor).cast<std::vector<at::Tensor>>();
-}
 
 std::shared_ptr<HeldTensor> HeldTensor::of(const at::Tensor& tensor) {
   auto& all = all_held();

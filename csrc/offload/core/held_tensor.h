@@ -59,7 +59,4 @@ class HeldTensor : public std::enable_shared_from_this<HeldTensor> {
   size_t references_from_views_ = 0, references_from_wrappers_ = 0;  // From hollow ones.
 };
 
-// The inner tensors that a traceable wrapper stores and that may leave. None for other tensors.
-std::vector<at::Tensor> movable_parts(const at::Tensor& tensor);
-
 }  // namespace tse::offload

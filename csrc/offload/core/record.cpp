@@ -69,6 +69,16 @@ void Record::set_state(State state) {
   ledger->leave(*this);
   state_ = state;
   ledger->enter(*this);
+  check_state();
+}
+
+void Record::check_state() const {
+  const bool is_copied = state_ == State::kAway || state_ == State::kArriving;
+  TORCH_INTERNAL_ASSERT(bool(storage_) == is_resident());
+  TORCH_INTERNAL_ASSERT(is_resident() || (has_left_ && !prepare_use_));
+  TORCH_INTERNAL_ASSERT(!is_copied || copy_);
+  TORCH_INTERNAL_ASSERT(state_ != State::kDropped || (rebuilder_ && !copy_));
+  TORCH_INTERNAL_ASSERT(state_ != State::kFixed || (!copy_ && !rebuilder_));
 }
 
 void Record::hold(Arrival arrival) {
@@ -108,10 +118,10 @@ void Record::settle() {
 
 void Record::release() {
   records_by_storage().erase(storage_.unsafeGetStorageImpl());
-  set_state(copy_ ? State::kAway : State::kDropped);
   has_left_ = true;
   prepare_use_ = nullptr;
   const auto released = std::exchange(storage_, {});
+  set_state(copy_ ? State::kAway : State::kDropped);
   tell_attachments(&Attachment::on_release);
 }
 
@@ -138,27 +148,6 @@ void Record::leave_for(std::shared_ptr<Rebuilder> rebuilder) {
     rebuilder_ = std::move(rebuilder);
     release();
   }
-}
-
-bool Record::can_move() const {
-  if ((state_ != State::kIdle && state_ != State::kExpected) || is_claimed_ || !is_sole_owner()) {
-    return false;
-  }
-  const auto& data = compat::peek_data_ptr(*storage_.unsafeGetStorageImpl());
-  return data.get() == data.get_context() && can_leave(*this);
-}
-
-void Record::trade_places_with(const c10::Storage& other) {
-  if (!can_move()) {
-    return;
-  }
-  const Claim claim(*this);
-  const ProfilerRange range("torch_storage_ext::move");
-  if (prepare_use_) {
-    prepare_use_(storage_);
-  }
-  copy_bytes(storage_, other);
-  compat::swap_allocations(*storage_.unsafeGetStorageImpl(), *other.unsafeGetStorageImpl());
 }
 
 bool Record::prefetch() {

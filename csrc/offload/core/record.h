@@ -14,6 +14,21 @@ class Ledger;
 class Record;
 using Records = c10::SmallVector<std::shared_ptr<Record>, 1>;
 
+// The states of a record, with the function that makes each transition. `Record::check_state`
+// asserts what each one holds.
+//
+//     make            settle                         settle
+//     ----> kShared ---------> kIdle or kFixed <--------------> kExpected
+//            ^   ^     load       |        |                        |
+//            |   '----------------|--------|------------------------'
+//            |                    |        |  leave_for(rebuilder), or release
+//            |    leave_for(tier),|        '--------> kDropped ---.
+//            |    or release      v                               |
+//            |                  kAway <--- forget --- kArriving   |
+//            |                    | '---- prefetch ----^  |       |
+//            '------- load -------'-----------------------'-------'
+//
+// `settle` releases a record at once if it can come back, and the running pass does not need it.
 enum class State {
   kShared,    // Resident, and others may hold it too.
   kIdle,      // Resident, and free to leave.
@@ -115,8 +130,6 @@ class Record : public std::enable_shared_from_this<Record> {
   bool is_sole_owner() const {
     return storage_ && compat::is_held_only_by(*storage_.unsafeGetStorageImpl(), 1);
   }
-  // Whether nobody would notice if its bytes had another address.
-  bool can_move() const;
   // See `Claim`.
   bool is_claimed() const {
     return is_claimed_;
@@ -158,9 +171,6 @@ class Record : public std::enable_shared_from_this<Record> {
   void release();
   std::shared_ptr<Copy> leave_for(Tier& tier);
   void leave_for(std::shared_ptr<Rebuilder> rebuilder);
-  // If it can move, its bytes go to the memory of `other`, which gets its old memory. Both must be
-  // of one size, and be used on the current stream alone.
-  void trade_places_with(const c10::Storage& other);
   // See `Attachment::on_forgone`.
   void forgo() {
     tell_attachments(&Attachment::on_forgone);
@@ -178,13 +188,14 @@ class Record : public std::enable_shared_from_this<Record> {
   const std::shared_ptr<Ledger> ledger;
   const size_t nbytes;
   const int64_t number;
-  Need need;  // Only the prefetcher writes it.
+  Need need;  // Only the schedule writes it.
 
  private:
   friend class Claim;
   friend class Ledger;
 
   void set_state(State state);
+  void check_state() const;
   void hold(Arrival arrival);
   void watch();
   void tell_attachments(void (Attachment::*event)(Record&));

@@ -8,18 +8,11 @@
 #include <memory>
 #include <optional>
 
+#include "offload/plan/facts.h"
+
 namespace tse::offload {
 
-// How much may be in flight in one direction.
-struct Window {
-  size_t nbytes;
-  size_t count;
-
-  // Whether that many transfers, of that many bytes in all, fit. A single one always does.
-  bool admits(size_t transfers, size_t total_bytes) const {
-    return transfers <= 1 || (transfers <= count && total_bytes <= nbytes);
-  }
-};
+using plan::Window;
 
 // A transfer that holds on to its source until it is finished.
 class Departure {
@@ -71,15 +64,17 @@ class Tier {
   virtual std::shared_ptr<Copy> store(const c10::Storage& storage) = 0;
   // Called as each tensor is saved, on the stream that it is saved on.
   virtual void note_save() {}
-  // Called as a forward pass begins, to give back what earlier ones left unused.
+  // Called as a forward pass begins.
   virtual void begin_block() {}
   // Returns when what the tier has passed on to another has left it.
   virtual void drain() {}
   // The measured time of a transfer one way, or 0 before there has been one.
   virtual double seconds_per_byte() = 0;
-  // Whether that many more bytes can be stored at full speed.
-  virtual bool has_room(size_t /*nbytes*/) const {
-    return true;
+  // The same, but never 0. It may wait for a trial copy of a small part of `used_bytes`.
+  virtual double measure(size_t used_bytes) = 0;
+  // How much more can be stored without pinning memory.
+  virtual size_t free_buffer_bytes() const {
+    return SIZE_MAX;
   }
   // Whether transfers run on a stream of their own, which the compute stream has to wait for.
   virtual bool has_copy_stream() const {

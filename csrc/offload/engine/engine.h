@@ -1,21 +1,21 @@
 // The saved-tensor hooks behind `ActivationOffloader` and `MemoryBudget`.
 #pragma once
 
-#include "lanes.h"
+#include "movers.h"
 #include "offload/observe/observer.h"
 #include "offload/weights/weight.h"
 #include "packed.h"
 
 namespace tse::offload {
 
-// Sorts saved tensors by kind, and tells each device's lane of saves, reads and ops.
+// Sorts saved tensors by kind, and tells each device's mover of saves, reads and ops.
 //
 // It has no table of graphs, and keeps none alive. That is why retained graphs, dead branches and
 // several live graphs need no special case. See Note [The GIL is the lock].
 class Engine final : public OpListener, public std::enable_shared_from_this<Engine> {
  public:
   // `setup` is an EngineSetup of offload/_setup.py.
-  explicit Engine(py::object setup);
+  explicit Engine(py::object setup) : Engine(std::make_shared<const PySetup>(std::move(setup))) {}
 
   // These open and close a block or a pause on the calling thread. `enter` and `pause` change
   // nothing if they throw, and the other two throw only if there is nothing to close. `after_exit`
@@ -39,8 +39,6 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   }
 
   void synchronize();
-  // Asks the innermost budget whose block this thread is in. Nothing if there is none.
-  static std::optional<size_t> spare_bytes(c10::Device device);
 
   // How a save inside a checkpointed region differs from others.
   struct InRegion {
@@ -58,20 +56,25 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   static bool reader_is_trusted();
 
   bool recomputes() const {
-    return recomputes_;
+    return setup_->recomputes;
   }
 
-  Lanes lanes;
+  Movers movers;
 
  private:
   struct Pass {
-    // Null for a lane that was made after the pass began.
-    std::shared_ptr<Prefetcher> prefetcher_of(const Lane& lane) const;
+    // Null for a mover that was made after the pass began.
+    std::shared_ptr<Schedule> schedule_of(const Mover& mover) const;
 
     BackwardOrder order;
-    std::vector<std::pair<std::shared_ptr<Lane>, std::shared_ptr<Prefetcher>>> prefetchers;
+    std::vector<std::pair<std::shared_ptr<Mover>, std::shared_ptr<Schedule>>> schedules;
+    std::pair<const void*, uint64_t> reads{};  // The last node that read, and how often it has.
   };
   struct Sorting;
+
+  explicit Engine(std::shared_ptr<const PySetup> setup);
+  // Null unless the CPU's activations are the ones that may leave.
+  std::shared_ptr<void> lease_arena();
 
   void on_op(OpCall& call) override;
   void on_inner_op(c10::Device device) override;
@@ -83,10 +86,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
   std::shared_ptr<Pass> current_pass();
   void end_pass(int id, bool succeeded);
 
-  const py::object setup_;
-  const Stats stats_;
-  const size_t min_bytes_;
-  const bool is_budget_, recomputes_, is_cpu_only_;
+  const std::shared_ptr<const PySetup> setup_;
   Birthplace birthplace_;
   std::map<int, std::shared_ptr<Pass>> passes_;
   std::vector<std::shared_ptr<Weight>> weights_;

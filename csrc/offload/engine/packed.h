@@ -17,7 +17,7 @@ struct Packed : SavedTensor {
   bool gives_original = !is_result;  // See Note [Original tensors].
   bool checks_version = true;
   c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
-  plan::Site site;
+  plan::DecisionPoint point;
   std::shared_ptr<Engine> engine;  // Null for a tensor that was kept with no engine's knowledge.
   std::shared_ptr<void> arena_lease;
 };

@@ -15,10 +15,11 @@ bool is_inside_custom_backward() {
 }
 
 // A weight's size does not grow with the batch, but it tells one layer from another.
-plan::Site site_of(const at::Tensor& tensor) {
+plan::DecisionPoint point_of(const at::Tensor& tensor) {
   const Phase phase = compat::backward_pass_id() < 0 ? Phase::kForward : Phase::kBackward;
   const size_t nbytes = is_plain_dense(tensor) ? tensor.nbytes() : 0;
-  return is_parameter(tensor) ? plan::Site{phase, nbytes} : plan::Site{phase, 0, nbytes};
+  return is_parameter(tensor) ? plan::DecisionPoint{phase, nbytes}
+                              : plan::DecisionPoint{phase, 0, nbytes};
 }
 
 }  // namespace
@@ -69,22 +70,24 @@ std::unique_ptr<Packed> Engine::pack(const at::Tensor& tensor, std::optional<InR
   packed->gives_original &= !in_region || !tensor.requires_grad();
   packed->checks_version = !in_region;
   packed->tickets = std::move(sorting.tickets);
-  packed->site = site_of(tensor);
+  packed->point = point_of(tensor);
   packed->engine = shared_from_this();
-  packed->arena_lease = std::move(block.arena_lease);
+  const bool is_first_on_cpu =
+      !block.arena_lease.use_count() && tensor.is_cpu() && is_result && !packed->records().empty();
+  packed->arena_lease = is_first_on_cpu ? lease_arena() : std::move(block.arena_lease);
   ++saves_;
-  if (const auto lane = in_region ? nullptr : lanes.existing(tensor.device())) {
-    lane->decide(packed->site);
+  if (const auto mover = in_region ? nullptr : movers.existing(tensor.device())) {
+    mover->decide(packed->point);
   }
   return packed;
 }
 
 void Engine::decide_after(const at::Tensor& saved, bool ends_a_second_run) {
-  if (const auto lane = lanes.existing(saved.device())) {
-    plan::Site site = site_of(saved);
-    // torch stops there, so the jump that followed this save in the first run does not come.
-    site.name = ends_a_second_run ? ~site.name : site.name;
-    lane->decide(site);
+  if (const auto mover = movers.existing(saved.device())) {
+    plan::DecisionPoint point = point_of(saved);
+    // torch stops there, so the rise that followed this save in the first run does not come.
+    point.name = ends_a_second_run ? ~point.name : point.name;
+    mover->decide(point);
   }
 }
 
@@ -92,7 +95,7 @@ void Engine::sort(const at::Tensor& tensor, Sorting& sorting) {
   // A parameter would never leave anyway, so skip the bookkeeping. They are a third of all saves.
   const auto stays = is_parameter(tensor) ? std::optional(Reason::kParameter) : sorting.stays;
   if (is_plain_dense(tensor)) {
-    return stays == Reason::kParameter ? stats_.add_kept(*stays, int64_t(tensor.nbytes()))
+    return stays == Reason::kParameter ? setup_->stats.add_kept(*stays, int64_t(tensor.nbytes()))
                                        : sort_dense(tensor, stays, sorting);
   }
   if (const auto parts = stays ? std::vector<at::Tensor>() : movable_parts(tensor);
@@ -103,37 +106,37 @@ void Engine::sort(const at::Tensor& tensor, Sorting& sorting) {
     return;
   }
   const auto reason = stays.value_or(Reason::kUnsupported);
-  const auto nbytes = setup_.attr(interned("data_bytes"))(tensor).cast<int64_t>();
-  stats_.add_kept(reason, nbytes);
-  if (const auto lane = reason == Reason::kParameter ? nullptr : lanes.of(tensor.device())) {
-    lane->note_save(nullptr, nbytes);
-    sorting.tickets.push_back(lane->journal->note_save(tensor, nbytes, nullptr, reason));
+  const auto nbytes = int64_t(setup_->data_bytes(tensor));
+  setup_->stats.add_kept(reason, nbytes);
+  if (const auto mover = reason == Reason::kParameter ? nullptr : movers.of(tensor.device())) {
+    mover->note_save(nullptr, nbytes);
+    sorting.tickets.push_back(mover->journal->note_save(tensor, nbytes, nullptr, reason));
   }
 }
 
 void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorting& sorting) {
   const auto& storage = storage_under(tensor);
   const auto [start, stop] = byte_range(*tensor.unsafeGetTensorImpl());
-  if (!stays && (start == stop || storage.nbytes() < min_bytes_)) {
+  if (!stays && (start == stop || storage.nbytes() < setup_->min_bytes)) {
     stays = Reason::kSmall;
   }
-  const auto lane = lanes.of(storage.device());
+  const auto mover = movers.of(storage.device());
   auto record = Record::holding(storage);
   if (!stays && record && record->has_left()) {
     stays = Reason::kInUse;  // Backward is saving what it has just restored.
-  } else if (!stays && !record && !lane) {
+  } else if (!stays && !record && !mover) {
     stays = storage.device().is_cpu() ? Reason::kNoTier : Reason::kUnsupported;
   } else if (!stays && !record) {
-    record = Record::make(lane->ledger, storage);
+    record = Record::make(mover->ledger, storage);
   }
   if (stays) {
-    stats_.add_kept(*stays, int64_t(tensor.nbytes()));
+    setup_->stats.add_kept(*stays, int64_t(tensor.nbytes()));
   } else {
     Journal::count_save(*record);
   }
-  if (lane) {
-    lane->note_save(stays ? nullptr : record.get(), stop - start);
-    sorting.tickets.push_back(lane->journal->note_save(
+  if (mover) {
+    mover->note_save(stays ? nullptr : record.get(), stop - start);
+    sorting.tickets.push_back(mover->journal->note_save(
         tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse)));
   }
   if (stays) {
@@ -143,15 +146,14 @@ void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, S
   const auto node = in_region ? in_region->node : compat::newest_node();
   const Ledger::Occasion occasion{
       in_region ? in_region->forward_seconds
-      : lane    ? lane->forward_seconds()
+      : mover   ? mover->forward_seconds()
                 : 0};
   sorting.listings.emplace_back(record, node, occasion);
   // The running pass listed its reads before this record was made.
-  if (const auto pass = lane && in_region && in_region->is_second_run ? current_pass() : nullptr) {
+  if (const auto pass = mover && in_region && in_region->is_second_run ? current_pass() : nullptr) {
     const auto place = pass->order.find(node);
-    if (const auto prefetcher = pass->prefetcher_of(*lane);
-        prefetcher && place != pass->order.end()) {
-      prefetcher->add_use(place->second, record, occasion);
+    if (const auto schedule = pass->schedule_of(*mover); schedule && place != pass->order.end()) {
+      schedule->add_use(place->second, record, occasion);
     }
   }
 }
@@ -160,18 +162,22 @@ at::Tensor Engine::unpack(const Packed& packed) {
   rethrow_observer_error();
   const auto& engine = packed.engine;
   const auto pass = engine ? engine->current_pass() : nullptr;
-  const auto lane = pass ? engine->lanes.existing(packed.device) : nullptr;
-  const auto prefetcher = lane ? pass->prefetcher_of(*lane) : nullptr;
+  const auto mover = pass ? engine->movers.existing(packed.device) : nullptr;
+  const auto schedule = mover ? pass->schedule_of(*mover) : nullptr;
   const bool is_trusted = reader_is_trusted();
-  if (prefetcher) {
+  if (schedule) {
     const auto node = torch::autograd::get_current_node();
     const auto place = node ? pass->order.find(compat::key_of(*node)) : pass->order.end();
-    lane->advance(prefetcher, place == pass->order.end() ? 0 : place->second);
-    const uint64_t name = packed.site.name + uint64_t(compat::lasting_name(node.get()));
-    lane->decide({Phase::kBackward, name, packed.site.nbytes}, packed.records());
-    lane->journal->note_read(
+    mover->advance(schedule, place == pass->order.end() ? 0 : place->second);
+    // A node does its work after its last read, so each of them is a point of its own.
+    pass->reads = {node.get(), pass->reads.first == node.get() ? pass->reads.second + 1 : 0};
+    const uint64_t name =
+        packed.point.name + uint64_t(compat::lasting_name(node.get())) + (pass->reads.second << 48);
+    const size_t gradient_bytes = compat::coming_gradient_bytes(packed.device);
+    mover->decide({Phase::kBackward, name, packed.point.nbytes, gradient_bytes}, packed.records());
+    mover->journal->note_read(
         packed.tickets.empty() ? nullptr : packed.tickets[0].get(), is_trusted);
-    if (engine->is_budget_ && !packed.device.is_cpu() && is_inside_custom_backward()) {
+    if (engine->setup_->is_budget && !packed.device.is_cpu() && is_inside_custom_backward()) {
       observe_this_node(engine);
     }
   }
@@ -179,8 +185,8 @@ at::Tensor Engine::unpack(const Packed& packed) {
   if (packed.checks_version) {
     packed.require_unmodified();
   }
-  if (prefetcher) {
-    lane->prefetch(*prefetcher);
+  if (schedule) {
+    mover->prefetch(*schedule);
   }
   return hand_back(std::move(tensor), packed.gives_original);
 }

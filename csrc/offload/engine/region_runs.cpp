@@ -1,6 +1,6 @@
 #include "region_runs.h"
 
-#include "budget_lane.h"
+#include "budget_mover.h"
 #include "open_blocks.h"
 
 namespace tse::offload {
@@ -32,20 +32,23 @@ void RegionRuns::enter_first_run() {
 }
 
 std::shared_ptr<Region::Save> RegionRuns::save(const at::Tensor& tensor) {
-  const auto lane = std::static_pointer_cast<BudgetLane>(engine_->lanes.of(tensor.device()));
-  if (lane && lane != lane_.lock() && compat::backward_pass_id() < 0) {
-    lane_ = lane;
-    region_->belong_to(lane->ledger);
-    lane->note_region(region_);
+  const auto mover = std::static_pointer_cast<BudgetMover>(engine_->movers.of(tensor.device()));
+  if (mover && mover != mover_.lock() && compat::backward_pass_id() < 0) {
+    mover_ = mover;
+    region_->belong_to(mover->ledger);
+    mover->note_region(region_);
   }
-  const Region::Origin origin{compat::newest_node(), lane ? lane->forward_seconds() : 0};
+  if (!mover && !tensor.is_cpu()) {  // Nobody could drop it later.
+    region_->drop();
+  }
+  const Region::Origin origin{compat::newest_node(), mover ? mover->forward_seconds() : 0};
   std::shared_ptr<SavedTensor> kept;
   if (region_->is_kept()) {
     kept = engine_->pack(tensor, Engine::InRegion{origin.node, origin.forward_seconds, false});
-  } else if (lane && !is_parameter(tensor)) {
+  } else if (mover && !is_parameter(tensor)) {
     rethrow_observer_error();
-    lane->note_save(nullptr, is_plain_dense(tensor) ? tensor.nbytes() : 0);
-    lane->journal->note_forgone(region_->forgo(tensor));
+    mover->note_save(nullptr, is_plain_dense(tensor) ? tensor.nbytes() : 0);
+    mover->journal->note_forgone(region_->forgo(tensor));
   }
   auto save = region_->add(tensor, origin, std::move(kept));
   engine_->decide_after(tensor);
@@ -64,8 +67,8 @@ void RegionRuns::close(bool may_stay) {
     region_->audit->doubt();
   }
   region_->close();
-  if (const auto lane = std::static_pointer_cast<BudgetLane>(lane_.lock())) {
-    lane->note_region_end(*region_);
+  if (const auto mover = std::static_pointer_cast<BudgetMover>(mover_.lock())) {
+    mover->note_region_end(*region_);
   }
 }
 
@@ -76,8 +79,8 @@ std::optional<at::Tensor> RegionRuns::read(const Region::Save& save) {
 
 void RegionRuns::prepare_second_run() {
   saves_again_ = 0;
-  if (const auto lane = lane_.lock()) {
-    lane->decide({Phase::kBackward, /*name=*/1, region_->nbytes()});
+  if (const auto mover = mover_.lock()) {
+    mover->decide({Phase::kBackward, /*name=*/1, region_->nbytes()});
   }
   second_run_ = region_->begin_second_run();
 }

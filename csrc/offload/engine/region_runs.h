@@ -38,7 +38,7 @@ class RegionRuns {
  private:
   const std::shared_ptr<Engine> engine_;
   const std::shared_ptr<Region> region_;
-  std::weak_ptr<Lane> lane_;
+  std::weak_ptr<Mover> mover_;
   size_t saves_again_ = 0;
   std::unique_ptr<Listener::Span> second_run_;
 };

@@ -64,7 +64,7 @@ double Costs::stop(const OpCall& call) {
     learn(key, work, now_seconds() - began_seconds_);
   }
   Kind& kind = kinds_[key];
-  if (began_ && current_stream(device_) == began_on_ && kind.samples < plan::kTimingsOfEachKind) {
+  if (began_ && current_stream(device_) == began_on_ && kind.samples < kTimingsOfEachKind) {
     ++kind.samples;
     if (!is_disturbed_) {
       samples_.push_back({key, work, std::move(began_), nullptr});

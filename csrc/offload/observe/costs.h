@@ -8,7 +8,6 @@
 #include <unordered_map>
 
 #include "observer.h"
-#include "offload/plan/constants.h"
 
 namespace tse::offload {
 
@@ -32,6 +31,11 @@ class Costs {
   double stop(const OpCall& call);
 
  private:
+  // An accelerator times each kind of call this often.
+  static constexpr int kTimingsOfEachKind = 3;
+  // For calls that have not been timed yet. These are about a large GPU's.
+  static constexpr double kUntimedSecondsPerByte = 1e-12, kUntimedSecondsPerFlop = 1e-14;
+
   struct Work {
     double bytes = 0, flops = 0;
     double amount() const {
@@ -69,7 +73,7 @@ class Costs {
   // For a size that has not been timed, and for an op that has not. Until some have, only the ratio
   // of the last two means anything.
   std::unordered_map<size_t, Rate> by_op_;
-  Rate per_byte_{plan::kUntimedSecondsPerByte}, per_flop_{plan::kUntimedSecondsPerFlop};
+  Rate per_byte_{kUntimedSecondsPerByte}, per_flop_{kUntimedSecondsPerFlop};
   double began_seconds_ = 0;
   std::unique_ptr<c10::Event> began_;
   std::optional<c10::Stream> began_on_;

@@ -3,8 +3,6 @@
 #include <cstdio>
 
 #include "offload/cpu/arena.h"
-#include "offload/plan/constants.h"
-#include "offload/torch/raw_tensors.h"
 
 #ifdef __linux__
 #include <fcntl.h>
@@ -15,6 +13,9 @@ namespace tse::offload {
 namespace {
 
 constexpr double kSecondsBetweenLooks = 1e-3;
+// A node of backward makes about this many gradients before it frees anything. A longer run of
+// allocations is that of several nodes, with frees between them.
+constexpr int64_t kAllocationsOfANode = 3;
 
 // Nothing where the system does not say.
 std::optional<int64_t> resident_bytes() {
@@ -42,12 +43,16 @@ std::optional<int64_t> resident_bytes() {
 void Gauge::restart() {
   outside_arena_bytes_ = 0;
   next_look_seconds_ = 0;
+  const size_t overhang_bytes = overhang_bytes_;
   read();
+  overhang_bytes_ = overhang_bytes;
   take_peak();
 }
 
 void Gauge::read() {
+  const int64_t reserved_before = counts_.reserved_bytes;
   const Peak since = device_.is_cpu() ? read_process() : read_accelerator();
+  note_overhang(counts_.reserved_bytes - reserved_before, since.likely_bytes);
   peak_ = {
       std::max(peak_.nbytes, since.nbytes),
       std::max(peak_.certain_bytes, since.certain_bytes),
@@ -55,26 +60,15 @@ void Gauge::read() {
       std::max(peak_.likely_bytes, since.likely_bytes)};
 }
 
-void Gauge::unseen(c10::function_ref<void()> work) {
-  read();
-  work();
-  const auto before = std::exchange(counts_, read_counts());
-  unseen_failures_ += counts_.failures - before.failures;
-}
-
-bool Gauge::try_allocating(const plan::Sizes& sizes) {
-  bool fits = true;
-  unseen([&] {
-    try {
-      std::vector<c10::Storage> storages;
-      for (const size_t nbytes : sizes) {
-        storages.push_back(allocate_storage(device_, nbytes));
-      }
-    } catch (const c10::OutOfMemoryError&) {
-      fits = false;
-    }
-  });
-  return fits;
+// The overhang is how much more the allocator has had to reserve than was ever in use: holes,
+// partly used pages and the pools of graphs. No statistic gives it. A cache that other code has
+// left may be far larger, so the overhang grows no faster than the allocator does under our eyes.
+void Gauge::note_overhang(int64_t growth_bytes, size_t peak_bytes) {
+  highest_bytes_ = std::max(growth_bytes < 0 ? 0 : highest_bytes_, peak_bytes);
+  if (growth_bytes > 0) {
+    const size_t nbytes = plan::less_by(size_t(counts_.reserved_bytes), highest_bytes_);
+    overhang_bytes_ = std::clamp(nbytes, overhang_bytes_, overhang_bytes_ + size_t(growth_bytes));
+  }
 }
 
 Gauge::Peak Gauge::read_process() {
@@ -93,7 +87,7 @@ Gauge::Peak Gauge::read_process() {
   return {peak, peak, 0, peak};
 }
 
-compat::AllocatorCounts Gauge::read_counts() {
+AllocatorCounts Gauge::read_counts() {
   if (is_blind_) {
     return {};
   }
@@ -103,13 +97,11 @@ compat::AllocatorCounts Gauge::read_counts() {
     }
     // Asking Python takes longer than all else that is done for a save.
     const double now = now_seconds();
-    if (!essential_ && now < next_look_seconds_) {
+    if (!setup_->is_budget && now < next_look_seconds_) {
       return counts_;
     }
     next_look_seconds_ = now + 5 * kSecondsBetweenLooks;
-    const auto [current, peak, total, stranded, awaited, failures, allocations] =
-        read_allocator_().cast<std::array<int64_t, 7>>();
-    return {current, peak, total, stranded, awaited, failures, allocations};
+    return setup_->allocator_counts(device_);
   } catch (const c10::Error&) {
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_RuntimeError)) {
@@ -117,7 +109,7 @@ compat::AllocatorCounts Gauge::read_counts() {
     }
   }
   TORCH_CHECK(
-      !essential_,
+      !setup_->is_budget,
       "MemoryBudget cannot measure the memory of ",
       device_,
       ", because its allocator keeps no statistics. Use ActivationOffloader there.");
@@ -135,7 +127,6 @@ Gauge::Peak Gauge::read_accelerator() {
     return {exact, exact, size_t(loose), exact};
   }
   const auto most = size_t(std::max(std::min(loose, counts.peak_bytes), counts.current_bytes));
-  using plan::kAllocationsOfANode;
   const int64_t count = std::max(counts.allocations - before.allocations, kAllocationsOfANode);
   const size_t ends = std::min(size_t(std::max(before.current_bytes, counts.current_bytes)), most);
   return {most, used_bytes_, size_t(loose), ends + (most - ends) * kAllocationsOfANode / count};

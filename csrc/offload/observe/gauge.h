@@ -1,8 +1,6 @@
 // Measures how much of one device's memory is in use.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include "offload/base/process.h"
 #include "offload/plan/facts.h"
 #include "offload/torch/internals.h"
@@ -15,10 +13,10 @@ class Gauge {
  public:
   using Peak = plan::Peak;
 
-  // `read_allocator` serves where the allocator's counts cannot be read from C++. A gauge that
-  // only feeds a report is not `essential`: it may read less often, and shows 0 if it cannot read.
-  Gauge(c10::Device device, py::object read_allocator, bool essential)
-      : device_(device), read_allocator_(std::move(read_allocator)), essential_(essential) {}
+  // An offloader's gauge only feeds a report. It may read less often, and shows 0 if it cannot
+  // read.
+  Gauge(c10::Device device, std::shared_ptr<const PySetup> setup)
+      : device_(device), setup_(std::move(setup)) {}
 
   // Reads, and forgets the peaks so far.
   void restart();
@@ -30,11 +28,6 @@ class Gauge {
     return std::exchange(peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
   }
 
-  // What `work` allocates, or fails to, counts in no reading. It must free as much again.
-  void unseen(c10::function_ref<void()> work);
-  // Whether the allocator can give all these at once.
-  bool try_allocating(const plan::Sizes& sizes);
-
   // At the last reading.
   size_t used_bytes() const {
     return used_bytes_;
@@ -42,30 +35,28 @@ class Gauge {
   size_t tensor_bytes() const {
     return used_bytes_ - outside_arena_bytes_;
   }
-  size_t awaited_bytes() const {
-    return size_t(std::max<int64_t>(counts_.awaited_bytes, 0));  // Not all allocators count them.
-  }
+  // What the allocator holds, and is not likely to find a use for.
   size_t stranded_bytes() const {
-    return size_t(counts_.stranded_bytes);
+    return std::max(size_t(counts_.stranded_bytes), overhang_bytes_);
   }
-  // How many allocations have failed, but for unseen ones.
+  // How many allocations have failed.
   int64_t failures() const {
-    return counts_.failures - unseen_failures_;
+    return counts_.failures;
   }
 
  private:
   Peak read_process();
   Peak read_accelerator();
-  compat::AllocatorCounts read_counts();
+  void note_overhang(int64_t growth_bytes, size_t peak_bytes);
+  AllocatorCounts read_counts();
 
   const c10::Device device_;
-  const py::object read_allocator_;
-  const bool essential_;
+  const std::shared_ptr<const PySetup> setup_;
   bool is_blind_ = false;
-  compat::AllocatorCounts counts_{};
-  int64_t unseen_failures_ = 0;
+  AllocatorCounts counts_{};
   size_t used_bytes_ = 0;
   Peak peak_;
+  size_t overhang_bytes_ = 0, highest_bytes_ = 0;  // The second is since the cache last shrank.
   int64_t outside_arena_bytes_ = 0;
   double next_look_seconds_ = 0;
 };

@@ -4,9 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
 #include <optional>
-#include <vector>
 
 namespace tse::plan {
 
@@ -14,51 +12,55 @@ inline size_t less_by(size_t nbytes, size_t less) {
   return nbytes - std::min(nbytes, less);
 }
 
-// Of several tensors, in bytes.
-using Sizes = std::vector<size_t>;
-
-inline size_t total_of(const Sizes& sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), size_t(0));
-}
-
-inline size_t largest_of(const Sizes& sizes) {
-  return sizes.empty() ? 0 : *std::max_element(sizes.begin(), sizes.end());
+inline size_t share_of(size_t nbytes, double share) {
+  return size_t(std::min(double(nbytes) * share, 0x1p62));
 }
 
 // `kBetween` runs from the end of a block to the next block or the backward pass.
 enum class Phase { kForward, kBetween, kBackward };
 
-// What never changes for one budget on one device.
-struct Traits {
-  bool offloads = true;
-  // An accelerator's copies are free while it computes. The CPU's share its cores, and a process
-  // that takes all of the machine's memory is killed rather than told.
-  bool is_accelerator = true;
-  size_t window_bytes = SIZE_MAX;  // How much may be in flight each way, on the CPU.
+// How much may be in flight in one direction.
+struct Window {
+  size_t nbytes = SIZE_MAX;
+  size_t count = SIZE_MAX;
+
+  // Whether that many transfers, of that many bytes in all, fit. A single one always does.
+  bool admits(size_t transfers, size_t total_bytes) const {
+    return transfers <= 1 || (transfers <= count && total_bytes <= nbytes);
+  }
 };
 
-// What is known as a step begins.
-struct Start {
+// All that the planner knows of the kind of device. constants.h has an accelerator's and the CPU's.
+struct Traits {
+  double copy_cost_share;  // The share of a copy's time that compute loses, even if nothing waits.
+  double usable_share;     // The share of the capacity beyond which a step is likely to fail.
+  double holes;        // For how many of the largest tensor the allocator may yet find no place.
+  size_t noise_bytes;  // How far the memory in use moves unseen.
+  bool offloads = true;
+  Window window{};
+};
+
+struct StepStart {
   std::optional<size_t> limit_bytes;  // As the user stated it. 0 asks for the least memory.
   size_t capacity_bytes = SIZE_MAX;   // The most that the process could have on the device.
   size_t base_bytes = 0;              // In use, less what earlier graphs have saved.
-  bool follows_first_update = false;  // Of the optimizer, before which the cache is released.
 };
 
 // The memory at one moment.
-struct Level {
+struct Usage {
   size_t used_bytes = 0;
-  size_t stranded_bytes = 0;  // Free, but in segments that the allocator cannot give back.
-  size_t resident_bytes = 0;  // Of records.
-  size_t leaving_bytes = 0;   // Still in memory, as their copies are not finished.
-  int64_t freed_bytes = 0;    // How much more plain autograd would have in memory.
+  size_t stranded_bytes = 0;            // Free, but of no use to the allocator for a large tensor.
+  size_t resident_bytes = 0;            // Of records.
+  size_t leaving_bytes = 0;             // Still in memory, as their copies are not finished.
+  int64_t freed_bytes = 0;              // How much more plain autograd would have in memory.
+  size_t free_buffer_bytes = SIZE_MAX;  // How much can be copied out before more has to be pinned.
 
   struct Copy {
     size_t nbytes;
     double due_seconds;  // As the planner gave it when the copy began.
   };
   std::optional<Copy> oldest_copy{};
-  size_t awaited_bytes = 0;  // Freed, but another stream still uses them. They may end up stranded.
+  size_t copy_count = 0;
 };
 
 // The most that was in use over some time. An accelerator's allocator may give only bounds on it.
@@ -69,11 +71,17 @@ struct Peak {
   size_t likely_bytes = 0;   // A guess between the first two, for the report.
 };
 
-// A place in the program at which the planner can act: the end of an op, a save or a read.
-struct Site {
+// A place in the program at which the planner can act: an op, a save or a read.
+struct DecisionPoint {
   Phase phase = Phase::kForward;
-  uint64_t name = 0;  // The same for the same op or node, whatever the batch.
-  size_t nbytes = 0;  // Of the activation there, or 0.
+  uint64_t name = 0;        // The same for the same op or node, whatever the batch.
+  size_t nbytes = 0;        // Of the activation there, or 0.
+  size_t result_bytes = 0;  // What the coming op or node will make, as far as its shapes say.
+};
+
+// What a read is about to bring back, and how much more it needs while it does.
+struct Demand {
+  size_t nbytes = 0, working_bytes = 0;
 };
 
 // A unit is what is evicted as one: a record, or all the records of a checkpointed region. Units
@@ -82,12 +90,11 @@ using UnitId = int64_t;
 
 // Dropped records that have to be rebuilt together, because each is computed from the one before.
 struct Chain {
-  size_t nbytes = 0;
-  size_t length = 0;
+  size_t nbytes = 0, length = 0;
 };
 
 // What evicting a unit would take, as things stand.
-struct Quote {
+struct EvictionCost {
   enum class Kind {
     kRecord,
     kReturned,  // It has left before, and is back or on its way because it is needed.
@@ -105,57 +112,22 @@ struct Quote {
   bool is_arriving = false;
 };
 
-// A piece of one of the allocator's segments.
-struct Block {
-  enum class Use { kFree, kMovable, kPinned };
-
-  uintptr_t address;
-  size_t nbytes;
-  Use use;
-};
-using Segment = std::vector<Block>;  // By address.
-
-// Neighbouring blocks of one segment.
-struct Stretch {
-  uintptr_t address = 0;
-  size_t nbytes = 0;
-
-  bool contains(uintptr_t other) const {
-    return other >= address && other - address < nbytes;
-  }
-};
-
-// What the planner may ask.
-class Device {
+// The one question that the planner asks.
+class Units {
  public:
-  virtual ~Device() = default;
+  virtual ~Units() = default;
   // Nothing if the unit is gone, or cannot be evicted now. It is offered again when it can.
-  virtual std::optional<Quote> quote(UnitId unit) = 0;
-  // See Note [Trial allocations].
-  virtual bool can_allocate(const Sizes& sizes) = 0;
-  // The largest that the running node takes, or that it or a node before the next read makes.
-  virtual size_t widest_gradient_bytes() = 0;
-  // None if no record can move. See Note [Compaction].
-  virtual std::vector<Segment> segments() = 0;
+  virtual std::optional<EvictionCost> eviction_cost(UnitId unit) const = 0;
 };
 
-// A record that is away, and that the running backward pass will read.
+// The next use, in the schedule, of something that is away.
 struct Fetch {
   size_t nbytes = 0;
-  size_t away_bytes = 0;      // It, and all that is still to come back after it.
-  size_t arriving_bytes = 0;  // Prefetched before it, and not yet read.
+  size_t away_bytes = 0;                          // It, and all that is to come back after it.
+  size_t arriving_bytes = 0, arriving_count = 0;  // Prefetched before it, and not yet read.
+  double seconds_ahead = 0;                       // In the forward pass's time.
+  bool is_expected = false;                       // See `Planner::expected_nodes`.
   size_t rise_bytes = 0;  // The most that other records will add to the resident ones before then.
-  double seconds_ahead = 0;  // How long the forward pass took from its save to the current node's.
-  bool is_expected = false;  // See `Planner::expected_nodes`.
-};
-
-struct Move {
-  enum class Kind { kDone, kDrop, kCopy, kFinishOldestCopy, kFetch, kReleaseCache, kClear };
-
-  Kind kind = Kind::kDone;
-  UnitId unit = 0;
-  double due_seconds = 0;  // When a copy should be over.
-  Stretch stretch{};       // What is to be cleared of records.
 };
 
 }  // namespace tse::plan

@@ -1,193 +1,166 @@
-// All the choices of a `MemoryBudget` on one device. It is pure: facts go in, and moves come out.
+// All the choices of a `MemoryBudget` on one device. Facts go in, and moves come out.
 //
-// Note [Holding the limit]
-// ~~~~~~~~~~~~~~~~~~~~~~~~
-// At each decision point the planner adds the coming jump to the memory in use, and compares the
-// sum with two bounds. Then it gives one move at a time, by these rules:
+// The *headroom* is the limit less what the step began with. The *target* is the limit less a
+// margin, or lower where stranded memory would fill the card or such a step has failed before.
 //
-// 1. Over the soft bound, it drops the unit that costs the least time for each byte. That bound is
-//    cautious: it keeps a margin, counts stranded memory, and expects the worst jump. Dropping is
-//    instant, so it is left until then.
-// 2. Over the hard bound, it also makes the device wait for copies, and evicts what backward has
-//    just brought back. That bound is the limit itself.
-// 3. A copy is free while compute hides it, and time in which the link was idle cannot be used
-//    later. So if the step will not fit, copies start at once, with what is dearest to rebuild.
-// 4. A step with checkpointed regions must not be slower than checkpointing, which never waits. So
-//    there, the hard bound counts only what is known, until waiting has proved to be necessary.
-// 5. Backward prefetches what is due soon if there is room for it now, and the rest if there is
-//    also room for the largest rebuild that may come first.
-//
-// card.cpp has the rules for an allocator that fragments.
+// Note [The planner's rules]
+// ~~~~~~~~~~~~~~~~~~~~~~~~~~
+// 1. If the worst rise before the next decision point would pass the target, free what costs the
+//    least time for each byte: drop a unit, or wait for a copy. Take nothing that backward has just
+//    brought back, and in a step with regions, nothing that checkpointing would have kept.
+// 2. If the likely rise would pass it, take those too. If nothing can be dropped, copy and wait.
+// 3. Under the default limit, a step with regions uses the rest of the device before rule 2 makes
+//    it wait, as checkpointing would. Only known rises count against that.
+// 4. Until a backward pass has been seen, the worst rise is three quarters of the headroom.
+// 5. Time in which the link was idle is lost. So a step that is forecast not to fit starts at once
+//    to copy what is dearest to rebuild, as far as the forward pass hides the copies.
+// 6. Pinning is slow. Unless it has to wait, a first step pins nothing, and a step with regions
+//    pins only if it is among the first few.
+// 7. A prefetch starts when the link would otherwise be late, if all that comes before its use fits
+//    beside it. One that is due may drop what is cheaper than waiting for it.
+// 8. After a step has run out of memory, steps of its size keep no region, and have a lower target.
 #pragma once
 
-#include "holes.h"
-#include "jumps.h"
-#include "outlook.h"
+#include "link_clock.h"
 #include "ranking.h"
+#include "rise_forecast.h"
+#include "step_forecast.h"
 
 namespace tse::plan {
+
+// How short of memory a step is. Each mode does all that those before it do.
+enum class Mode {
+  kAmple,    // Recent steps took a small part of the headroom.
+  kFitting,  // The step should fit. Its ops are recorded, in case it does not.
+  kShort,  // It is not known to fit. Small sources are held, so that large results can be dropped.
+  kWaiting,  // Dropping was not enough. Second runs are recorded, and the link is kept busy.
+};
+
+struct Move {
+  enum class Kind {
+    kNone,
+    kStuck,  // Rule 2 applies, and nothing is left to evict.
+    kMeasureLink,
+    kBeginWaiting,  // Offer again what `expected_nodes` no longer protects.
+    kDrop,
+    kCopy,
+    kFinishOldestCopy,
+    kFetch,
+  };
+
+  Kind kind = Kind::kNone;
+  Candidate candidate{};   // What is dropped, copied or fetched.
+  double due_seconds = 0;  // When the copy should be over.
+};
 
 class Planner {
  public:
   explicit Planner(Traits traits) : traits_(traits) {}
 
   // What happens, in the order that it does.
-  void begin_step(const Start& start);
-  void note_link(double seconds_per_byte);
-  void note_op(double seconds);
+  void begin_step(const StepStart& start);
+  void note_link(double seconds_per_byte) {
+    clock_.seconds_per_byte = seconds_per_byte;
+  }
+  void note_op(double seconds) {
+    clock_.note_op(seconds, point_.phase != Phase::kBackward);
+  }
   void note_save(size_t nbytes);
-  void note_region();
-  void note_region_end();
-  // The backward pass has reached what the forward pass saved at that time. The node that reads it
-  // makes these gradients.
-  void note_backward_at(double forward_seconds, Sizes gradients);
+  void note_region() {
+    step_.has_regions = true;
+  }
+  // The backward pass has reached what the forward pass saved at that time.
+  void note_backward_at(double forward_seconds) {
+    clock_.note_backward_at(forward_seconds);
+  }
   // At a decision point. `peak` is the most that was in use since the last `depart`.
-  void arrive(const Site& site, const Level& level, const Peak& peak);
-  void depart(const Level& level);
+  void arrive(const DecisionPoint& point, const Usage& usage, const Peak& peak);
+  void note_move(const Move& move);
+  void depart(const Usage& usage) {
+    departed_ = usage;
+  }
   void end_step(const Peak& peak);
   // The step has run out of memory, in place of ending.
-  void note_failure();
+  void note_failure() {
+    steps_.note_failure(step_.peak_bytes);
+  }
 
   // A unit may now be evicted, or has become cheaper. After `forget_units`, all must be offered
   // again.
   void offer(UnitId unit);
   void forget_units() {
-    ranking_.clear();
+    ranking_ = {};
+  }
+
+  // The questions, none of which has an effect.
+  Move next_move(const Usage& usage, const Units& units, Demand demand = {}) const;
+  // Whether a prefetch is worth a look yet. This does not need its `rise_bytes`.
+  bool is_time_for(const Fetch& fetch) const;
+  // `kFetch` if the prefetch is to start, `kNone` if it is to wait, or a move that makes room.
+  Move move_for(const Fetch& fetch, const Usage& usage, const Units& units) const;
+  Mode mode() const;
+  bool records_ops() const {
+    return mode() >= (point_.phase == Phase::kBackward ? Mode::kWaiting : Mode::kFitting);
+  }
+  bool keeps_regions() const {
+    return headroom_bytes() > 0 && !steps_.bound_after_failure();
+  }
+  // How many of backward's next nodes have their records protected, beside the current one.
+  size_t expected_nodes() const {
+    return step_.least_mode == Mode::kWaiting ? 0 : kExpectedNodes;
+  }
+  // How much of the forward pass the device will have run, once it has caught up with the host.
+  double forward_seconds() const {
+    return clock_.forward_seconds();
+  }
+  size_t limit_bytes() const {
+    return step_.limit_bytes;
   }
   size_t remembered_units() const {
     return ranking_.size();
   }
 
-  // The next move at this decision point. A read is about to bring back records of the sizes
-  // `wanted`, and needs `working_bytes` more while it does.
-  Move next_move(const Level& level, Device& device, const Sizes& wanted, size_t working_bytes);
-  // For work that sizes itself: how much room to make for it, and then how much it may take.
-  size_t bytes_to_make_spare() const;
-  size_t spare_bytes(const Level& level) const;
-  // Whether a prefetch is worth a look yet. This does not need its `rise_bytes`.
-  bool is_time_for(const Fetch& fetch) const;
-  // `kFetch` if the prefetch is to start, `kDone` if it is to wait, or a move that makes room.
-  Move before_fetch(const Level& level, Device& device, const Fetch& fetch);
-
-  bool expects_to_fit() const;
-  // Whether the last call of `next_move` found memory over the hard bound, and had no move.
-  bool is_stuck() const {
-    return is_stuck_;
-  }
-  // Whether ops are to be recorded, so that their results can be dropped.
-  bool records_ops() const;
-  // Whether a region that begins now is to keep nothing.
-  bool drops_regions_at_once() const;
-  // How many of backward's next nodes have their records protected, beside the current one.
-  size_t expected_nodes() const;
-  bool knows_the_link() const {
-    return link_seconds_per_byte_ > 0;
-  }
-  // How much of the forward pass the device will have run, once it has caught up with the host.
-  double forward_seconds() const {
-    return step_.forward_seconds;
-  }
-  // The limit in force, and what the step aims to stay under.
-  size_t limit_bytes() const {
-    return limit_bytes_;
-  }
-  size_t aim_bytes() const;
-
  private:
-  enum class Pressure { kNone, kSoft, kHard };
-
-  // What is known of the step that is under way.
-  struct Step {
-    Start start;
-    bool has_regions = false, is_in_region = false;
-    bool is_short = false;     // Memory has been over a bound.
-    bool has_to_wait = false;  // It has been over the hard one with nothing to drop.
-    bool could_drop_more = true;
-    std::optional<Phase> released_cache_in{};
-    bool has_compacted = false;
-    bool follows_a_release = false;  // One that the last step's loss or gradients were there for.
-    bool no_region_fits = false;     // In what a first step may keep.
-    size_t copied_bytes = 0, peak_bytes = 0;
-    size_t largest_record_bytes = 0;
-    size_t accumulated_bytes = 0;  // What the last step began with and this one did not: gradients.
-    // The host runs ahead of an accelerator, so these estimate the device's time: when the ops so
-    // far will have run, and the copies out and in.
-    double seconds = 0, out_seconds = 0, in_seconds = 0;
-    double forward_seconds = 0, second_run_seconds = 0;
-    std::optional<double> backward_at_seconds{};
-
-    bool keeps_no_region() const {
-      return has_regions && no_region_fits;
-    }
-  };
-
-  // A round of moves within the card. Another begins once evictions have made more room.
-  struct Compaction {
-    size_t used_bytes;
-    int clearings_left;
-    size_t stranded_bytes = 0;  // At the last snapshot. If that stays, its move was no help.
-  };
+  enum class Pressure { kNone, kPossible, kLikely };  // Of rules 1 and 2.
 
   void learn(const Peak& peak);
 
-  size_t room_bytes() const;
+  size_t headroom_bytes() const;
   size_t margin_bytes() const;
-  bool is_negligible(size_t moving_bytes) const;
-  // By how much plain autograd is forecast to pass the aim.
+  size_t target_bytes(const Usage& usage) const;
   size_t excess_bytes() const;
-  bool keeps_pace_with_checkpointing() const;
-  bool counts_only_what_is_known() const;
-  bool is_over_soft_bound(const Level& level, size_t extra_bytes) const;
-  bool is_over_hard_bound(const Level& level, size_t extra_bytes) const;
-  Pressure pressure(const Level& level, size_t wanted_bytes, size_t working_bytes) const;
+  bool is_negligible(size_t moving_bytes) const;
+  bool paces_checkpointing() const;
+  bool may_pass_target() const;
+  bool must_act_before(const Usage& usage, size_t more_bytes) const;
+  Pressure pressure(const Usage& usage, Demand demand) const;
 
-  Ranking::Appraise appraiser(const Level& level, Device& device);
-  size_t max_chain_bytes(const Level& level) const;
-  std::optional<Offer> cheapest(const Level& level, Device& device, Pressure pressure);
-  double wait_seconds(const Level::Copy& copy) const;
-
-  Move relieve(const Level& level, Device& device, Pressure pressure);
-  Move copy_early(const Level& level, Device& device);
-  Move drop(const Offer& offer);
-  Move copy(const Offer& offer);
-  Move finish(const Level::Copy& copy);
-
-  // In card.cpp.
-  bool overfills_card(const Level& level, size_t nbytes) const;
-  bool crowds_the_loss(const Level& level) const;
-  bool loss_takes_more_than(double share_of_room) const;
-  bool has_large_loss() const;
-  bool has_notable_loss() const;
-  bool places_lasting_gradients(const Level& level) const;
-  bool releases_cache(const Level& level) const;
-  size_t unreserved_bytes(const Level& level) const;
-  bool needs_a_trial(const Level& level, size_t nbytes) const;
-  // Whether all these can be allocated at once. It makes a trial only if the card is nearly full.
-  bool have_places(const Level& level, Device& device, const Sizes& sizes) const;
-  std::optional<Move> compact(const Level& level, Device& device, const Sizes& sizes);
-  Move make_hole(const Level& level, Device& device, const Sizes& wanted);
-  // Whether a prefetch would leave the node in hand with no place for its tensors.
-  bool takes_a_needed_hole(const Level& level, Device& device, size_t nbytes) const;
-  bool risks_a_stall(const Level& level, double copy_seconds) const;
+  std::optional<Candidate> appraise(UnitId unit, const Usage& usage, const Units& units) const;
+  std::optional<Candidate> cheapest(const Usage& usage, const Units& units, Pressure level) const;
+  Move copy_dearest(const Usage& usage, const Units& units, bool is_needed) const;
+  Move relieve(const Usage& usage, const Units& units, Pressure level) const;
+  Move copy_early(const Usage& usage, const Units& units) const;
 
   const Traits traits_;
-  Jumps jumps_;
-  Holes holes_;
-  Outlook outlook_;
+  RiseForecast rises_;
+  StepForecast steps_;
+  LinkClock clock_;
   Ranking ranking_;
-  Step step_;
-  size_t limit_bytes_ = 0;
-  double link_seconds_per_byte_ = 0;
   UnitId newest_unit_ = 0;
+  struct {
+    StepStart start{};
+    size_t limit_bytes = 0;
+    Mode least_mode = Mode::kAmple;  // What its moves have shown, whatever the forecast says.
+    bool has_regions = false;
+    size_t copied_bytes = 0, peak_bytes = 0, largest_save_bytes = 0;
+  } step_;
 
   // Of the current decision point.
-  Phase phase_ = Phase::kForward;
-  bool is_stuck_ = false;
-  std::optional<Compaction> compaction_;
-  Jumps::Forecast jump_;
-  Level departed_;
+  DecisionPoint point_;
+  size_t known_rise_bytes_ = 0;
+  RiseForecast::Rise rise_;
+  Usage departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.
-  RecentMax<double, kRecentPoints> op_seconds_;
 };
 
 }  // namespace tse::plan

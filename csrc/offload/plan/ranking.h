@@ -8,42 +8,38 @@
 
 namespace tse::plan {
 
-// A quote, and what the planner makes of it.
-struct Offer {
-  UnitId unit;
-  Quote quote;
-  std::optional<double> seconds_per_byte;  // The price of dropping it. Nothing if it may not be.
+struct Candidate {
+  UnitId unit = 0;
+  EvictionCost cost{};
+  std::optional<double> price{};  // Seconds lost for each byte dropped. Nothing if it may not be.
 };
 
-// The cheapest to rebuild is dropped first, and the dearest is copied first. Prices change as other
-// units leave, so each rank is checked when it is reached, and nothing is priced before it matters.
+// The cheapest to rebuild is dropped first, and the dearest is copied first. Among equals the
+// oldest goes first, because backward needs it last.
 class Ranking {
  public:
-  // `is_new` is true the first time that a unit is priced after it was added.
-  using Appraise = std::function<std::optional<Offer>(UnitId, bool is_new)>;
-  using Filter = std::function<bool(const Offer&)>;
+  enum Order { kToDrop, kToCopy };
+  using Appraise = std::function<std::optional<Candidate>(UnitId)>;
+  using Filter = std::function<bool(const Candidate&)>;
 
   // A unit may be added again, and must be if its price has fallen.
   void add(UnitId unit) {
     unpriced_.insert(unpriced_.end(), unit);
   }
-  void clear();
   // It counts the units that are gone but have not been reached since.
   size_t size() const {
-    return unpriced_.size() + drop_order_.size() + copy_order_.size();
+    return unpriced_.size() + orders_[kToDrop].size() + orders_[kToCopy].size();
   }
-
-  std::optional<Offer> first_to_drop(const Appraise& appraise, const Filter& accepts);
-  std::optional<Offer> first_to_copy(const Appraise& appraise, const Filter& accepts);
+  std::optional<Candidate> first(
+      Order order, const Appraise& appraise, const Filter& accepts) const;
 
  private:
-  using Order = std::set<std::pair<int, UnitId>>;
+  void place(const Candidate& candidate) const;
 
-  void place(const Offer& offer);
-  std::optional<Offer> first_in(Order& order, const Appraise& appraise, const Filter& accepts);
-
-  std::set<UnitId> unpriced_;
-  Order drop_order_, copy_order_;
+  // These only cache prices, which change as other units leave. Nothing is priced before it
+  // matters, and each rank is checked when it is reached. So asking twice gives the same answer.
+  mutable std::set<UnitId> unpriced_;
+  mutable std::set<std::pair<int, UnitId>> orders_[2];
 };
 
 }  // namespace tse::plan

@@ -5,8 +5,8 @@
 
 #include "offload/base/streams.h"
 #include "offload/observe/observer.h"
-#include "offload/plan/constants.h"
 #include "offload/torch/raw_tensors.h"
+#include "recorder.h"
 
 namespace tse::offload {
 namespace {
@@ -24,10 +24,10 @@ bool can_be_source(const Record& source, const Record& dropped, const Operand& o
          source.attached<Lineage>()->value() == operand.value && operand.value->is_intact();
 }
 
-// Adds the steps that give `value`. The recursion is bounded by plan::kMaxReplayedOps.
+// Adds the steps that give `value`. The recursion is bounded by kMaxReplayedOps.
 bool add_steps(Draft& draft, const Record& dropped, const Value& value, size_t depth) {
   const auto recipe = value.recipe;
-  if (!recipe || draft.steps.size() + depth >= plan::kMaxReplayedOps) {
+  if (!recipe || draft.steps.size() + depth >= kMaxReplayedOps) {
     return false;
   }
   size_t step = std::find(draft.steps.begin(), draft.steps.end(), recipe) - draft.steps.begin();
@@ -278,39 +278,39 @@ std::optional<Draft> draft_program(const Record& record) {
 }
 
 // Adds what bringing the sources back would cost, where the running pass would not do so anyway.
-void add_unneeded_sources(plan::Quote& quote, Records sources) {
+void add_unneeded_sources(plan::EvictionCost& cost, Records sources) {
   for (const auto& source : with_sources(std::move(sources))) {
     if (source->need.next_place()) {
       continue;
     }
-    *quote.rebuild_seconds +=
+    *cost.rebuild_seconds +=
         source->state() == State::kDropped ? source->rebuilder()->seconds() : 0;
-    quote.refetched_bytes += source->state() == State::kAway ? source->nbytes : 0;
+    cost.refetched_bytes += source->state() == State::kAway ? source->nbytes : 0;
   }
 }
 
 }  // namespace
 
-std::optional<plan::Quote> Replay::quote() {
-  plan::Quote quote;
-  quote.nbytes = record->nbytes;
-  quote.must_wait = record->is_claimed();
+std::optional<plan::EvictionCost> Replay::eviction_cost() {
+  plan::EvictionCost cost;
+  cost.nbytes = record->nbytes;
+  cost.must_wait = record->is_claimed();
   if (record->copy()) {
-    quote.kind = plan::Quote::Kind::kReturned;
-    quote.rebuild_seconds = 0;
-    quote.refetched_bytes = record->nbytes;
-    quote.is_arriving = record->state() == State::kArriving;
+    cost.kind = plan::EvictionCost::Kind::kReturned;
+    cost.rebuild_seconds = 0;
+    cost.refetched_bytes = record->nbytes;
+    cost.is_arriving = record->state() == State::kArriving;
   } else if (record->rebuilder()) {
-    quote.kind = plan::Quote::Kind::kReturned;
-    quote.rebuild_seconds = record->rebuilder()->seconds();
-    add_unneeded_sources(quote, record->rebuilder()->sources());
+    cost.kind = plan::EvictionCost::Kind::kReturned;
+    cost.rebuild_seconds = record->rebuilder()->seconds();
+    add_unneeded_sources(cost, record->rebuilder()->sources());
   } else if ((draft_ = draft_program(*record)) && !outlives_a_region(*record, *draft_)) {
-    quote.rebuild_seconds = draft_->seconds;
-    quote.chain = draft_->chain;
-    quote.dependents = record->attached<Lineage>()->dependents();
-    quote.must_wait |= draft_->must_wait;
+    cost.rebuild_seconds = draft_->seconds;
+    cost.chain = draft_->chain;
+    cost.dependents = record->attached<Lineage>()->dependents();
+    cost.must_wait |= draft_->must_wait;
   }
-  return quote;
+  return cost;
 }
 
 void Replay::drop() {

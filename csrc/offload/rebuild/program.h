@@ -30,7 +30,7 @@ class Replay final : public Unit {
  public:
   explicit Replay(std::shared_ptr<Record> of) : record(std::move(of)) {}
 
-  std::optional<plan::Quote> quote() override;
+  std::optional<plan::EvictionCost> eviction_cost() override;
   void drop() override;
 
   const std::shared_ptr<Record> record;

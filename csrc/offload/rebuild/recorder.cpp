@@ -2,11 +2,13 @@
 
 #include "lineage.h"
 #include "offload/base/streams.h"
-#include "offload/plan/constants.h"
 #include "storage.h"
 
 namespace tse::offload {
 namespace {
+
+// A constant that more ops than this read, such as a mask, is a table that lasts the whole pass.
+constexpr int kReadsOfATable = 4;
 
 bool is_activation(const at::Tensor& tensor) {
   return (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
@@ -24,7 +26,7 @@ bool fills_its_storage(const at::Tensor& tensor) {
 // on its record could be dropped before that. So it counts as an input from outside, like a weight.
 std::shared_ptr<Value> value_read(const at::Tensor& tensor) {
   const auto value = is_parameter(tensor) ? nullptr : tracked_value(storage_under(tensor));
-  const bool is_table = value && !is_activation(tensor) && ++value->reads > plan::kReadsOfATable;
+  const bool is_table = value && !is_activation(tensor) && ++value->reads > kReadsOfATable;
   return is_table && value->is_intact() ? nullptr : value;
 }
 
@@ -97,7 +99,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
           stop,
           tensor.requires_grad()};
       const bool is_small = stop - start < std::max<size_t>(recording.small_bytes, 1) ||
-                            (stop - start <= plan::kAlwaysCopiedBytes && !is_activation(tensor));
+                            (stop - start <= kAlwaysCopiedBytes && !is_activation(tensor));
       if (op.is_in_place && op.draws && fills_its_storage(tensor)) {
         is_blank = true;
       } else if (
@@ -105,7 +107,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
         operand.value = call.overwritten;
       } else if (!is_small && (operand.value = value_read(tensor))) {
         is_safe &= operand.value->is_intact();
-      } else if (!is_small && stop - start > plan::kAlwaysCopiedBytes) {
+      } else if (!is_small && stop - start > kAlwaysCopiedBytes) {
         is_safe &= recording.reads_weights && !is_activation(tensor) &&
                    (is_weight(tensor) || Record::holding(storage) || tracked_value(storage));
       }
@@ -121,7 +123,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
         : input.isTensor() ? c10::IValue()
                            : c10::IValue(c10::List<at::Tensor>()));
   }
-  if (!is_safe || size_t(depth) > plan::kMaxReplayedOps) {
+  if (!is_safe || size_t(depth) > kMaxReplayedOps) {
     return nullptr;
   }
   for (size_t i = 0; i < storages.size(); ++i) {
@@ -129,8 +131,7 @@ std::shared_ptr<Recipe> make_recipe(OpCall& call, const Recording& recording, in
     if (operand.value || is_blank) {
       continue;
     }
-    if (operand.stop - operand.start <
-        std::max(recording.small_bytes, plan::kAlwaysCopiedBytes + 1)) {
+    if (operand.stop - operand.start < std::max(recording.small_bytes, kAlwaysCopiedBytes + 1)) {
       operand.snapshot =
           Snapshot::of(storages[i], operand.start, operand.stop, c10::elementSize(operand.dtype));
     } else {

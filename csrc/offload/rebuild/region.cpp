@@ -228,28 +228,29 @@ double Region::seconds() const {
   return origins_.empty() ? 0 : origins_.back().forward_seconds - origins_.front().forward_seconds;
 }
 
-std::optional<plan::Quote> Region::quote() {
+std::optional<plan::EvictionCost> Region::eviction_cost() {
   if (is_dropped_ || reading_pass_ == compat::backward_pass_id()) {
     return std::nullopt;
   }
-  plan::Quote quote{
-      is_open_ ? plan::Quote::Kind::kOpenRegion : plan::Quote::Kind::kRegion, loose_bytes_};
+  plan::EvictionCost cost{
+      is_open_ ? plan::EvictionCost::Kind::kOpenRegion : plan::EvictionCost::Kind::kRegion,
+      loose_bytes_};
   // The replays that a second run makes needless count against its time.
   double own_seconds = seconds();
   for (const auto& record : own_records()) {
     const State state = record->state();
-    quote.nbytes += state == State::kIdle || state == State::kExpected || state == State::kArriving
-                        ? record->nbytes
-                        : 0;
+    cost.nbytes += state == State::kIdle || state == State::kExpected || state == State::kArriving
+                       ? record->nbytes
+                       : 0;
     own_seconds -= state == State::kDropped ? record->rebuilder()->seconds() : 0;
     if (state == State::kArriving) {  // Its copy would have been wasted.
-      quote.kind = plan::Quote::Kind::kReturned;
-      quote.refetched_bytes += record->nbytes;
+      cost.kind = plan::EvictionCost::Kind::kReturned;
+      cost.refetched_bytes += record->nbytes;
     }
   }
-  quote.rebuild_seconds = std::max(own_seconds, 0.0);
-  quote.region_bytes = nbytes_;
-  return quote.nbytes > 0 || is_open_ ? std::optional(quote) : std::nullopt;
+  cost.rebuild_seconds = std::max(own_seconds, 0.0);
+  cost.region_bytes = nbytes_;
+  return cost.nbytes > 0 || is_open_ ? std::optional(cost) : std::nullopt;
 }
 
 void Region::drop() {

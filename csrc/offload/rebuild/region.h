@@ -50,7 +50,7 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   const Doubt& doubt() const {
     return audit->reason();
   }
-  std::optional<plan::Quote> quote() override;
+  std::optional<plan::EvictionCost> eviction_cost() override;
   void drop() override;
   // Of all that it has made and saved.
   size_t nbytes() const {

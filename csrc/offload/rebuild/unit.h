@@ -11,8 +11,8 @@ class Unit {
  public:
   virtual ~Unit() = default;
   // Nothing if dropping it would free nothing. Asking changes nothing.
-  virtual std::optional<plan::Quote> quote() = 0;
-  // It follows a quote that has a price and need not wait.
+  virtual std::optional<plan::EvictionCost> eviction_cost() = 0;
+  // It follows a cost that has a price and need not wait.
   virtual void drop() = 0;
 };
 

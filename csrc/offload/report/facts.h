@@ -1,8 +1,8 @@
 // The facts of one device's training step, for `report()`.
 #pragma once
 
+#include "offload/base/python_side.h"
 #include "offload/plan/facts.h"
-#include "stats.h"
 #include "wait_timer.h"
 
 namespace tse::offload {

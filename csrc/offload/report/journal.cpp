@@ -316,15 +316,15 @@ void Journal::arrive(Phase phase, const Reading& reading) {
   if (!is_open_) {
     return;
   }
-  const plan::Level& level = reading.level;
-  const size_t resident = level.resident_bytes + unrecorded_bytes_;
+  const plan::Usage& usage = reading.usage;
+  const size_t resident = usage.resident_bytes + unrecorded_bytes_;
   if (phase != Phase::kBackward) {
     const size_t activations = minus(resident, outside_bytes_);
-    step_->state_bytes = std::min(step_->state_bytes, minus(level.used_bytes, activations));
+    step_->state_bytes = std::min(step_->state_bytes, minus(usage.used_bytes, activations));
   }
   interval_.held_bytes = int64_t(reading.tensor_bytes + reading.shared_bytes) -
-                         int64_t(resident + level.leaving_bytes + outside_bytes_);
-  step_->stranded_bytes = std::max(step_->stranded_bytes, level.stranded_bytes);
+                         int64_t(resident + usage.leaving_bytes + outside_bytes_);
+  step_->stranded_bytes = std::max(step_->stranded_bytes, usage.stranded_bytes);
   note_peak(reading.peak, interval_.freed_bytes, evictable_bytes_);
   end_interval();
   interval_.phase = phase;
@@ -334,15 +334,15 @@ void Journal::arrive(Phase phase, const Reading& reading) {
 }
 
 void Journal::depart(const Reading& reading) {
-  const plan::Level& level = reading.level;
+  const plan::Usage& usage = reading.usage;
   if (is_open_) {
     // What the engine itself needed meanwhile says nothing of a step in which it does otherwise.
     interval_.peak_bytes = std::max(interval_.peak_bytes, reading.peak.nbytes);
     step_->certain_peak_bytes = std::max(step_->certain_peak_bytes, reading.peak.certain_bytes);
   }
   interval_.saved_bytes =
-      minus(level.resident_bytes + level.leaving_bytes + unrecorded_bytes_, outside_bytes_);
-  interval_.freed_bytes = level.freed_bytes;
+      minus(usage.resident_bytes + usage.leaving_bytes + unrecorded_bytes_, outside_bytes_);
+  interval_.freed_bytes = usage.freed_bytes;
   evictable_bytes_ = reading.evictable_bytes;
 }
 

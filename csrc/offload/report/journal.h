@@ -40,7 +40,7 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
  public:
   // The memory at one moment, and the peak since the last.
   struct Reading {
-    plan::Level level;
+    plan::Usage usage;
     Gauge::Peak peak;
     size_t tensor_bytes;
     size_t shared_bytes;     // Of the records that others hold too.
@@ -70,7 +70,7 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   void note_op(const char* name) {
     op_ = name;
   }
-  // At a decision point, before and after the lane acts.
+  // At a decision point, before and after the mover acts.
   void arrive(Phase phase, const Reading& reading);
   void depart(const Reading& reading);
 

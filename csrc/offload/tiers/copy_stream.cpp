@@ -118,6 +118,15 @@ double CopyStream::seconds_per_byte() {
   return seconds_per_byte_;
 }
 
+double CopyStream::measure(const c10::Storage& source, const HostBuffer& to) {
+  if (stream_) {
+    copy_out(source, to);
+    const py::gil_scoped_release no_gil;
+    stream_->synchronize();
+  }
+  return seconds_per_byte();
+}
+
 std::shared_ptr<c10::Event> CopyStream::record(c10::Stream stream) {
   auto& spare = events_->spare;
   if (spare.empty()) {

@@ -58,6 +58,8 @@ class CopyStream {
 
   // The best rate among the copies that were timed, or 0 if none of them has ended.
   double seconds_per_byte();
+  // The same, after it has waited for this copy out. It is still 0 without a stream for copies.
+  double measure(const c10::Storage& source, const HostBuffer& to);
 
   bool has_own_stream() const {
     return stream_.has_value();

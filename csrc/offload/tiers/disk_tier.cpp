@@ -1,23 +1,10 @@
 #include "disk_tier.h"
 
-#include "offload/base/python_calls.h"
 #include "offload/torch/raw_tensors.h"
 #include "storage.h"
 
 namespace tse::offload {
 namespace {
-
-// The owner and the pieces, as the disk takes them.
-py::tuple to_python(HostBytes bytes) {
-  py::list pieces;
-  for (const auto& [data, nbytes] : bytes.pieces) {
-    pieces.append(py::memoryview::from_memory(data, py::ssize_t(nbytes)));
-  }
-  const py::capsule owner(new std::shared_ptr<void>(std::move(bytes.owner)), [](void* held) {
-    delete static_cast<std::shared_ptr<void>*>(held);
-  });
-  return py::make_tuple(owner, pieces);
-}
 
 HostBytes bytes_of(const c10::Storage& storage) {
   auto* data = reinterpret_cast<char*>(address(storage, Access::kRead));
@@ -26,7 +13,7 @@ HostBytes bytes_of(const c10::Storage& storage) {
 
 class DiskCopy final : public Copy {
  public:
-  DiskCopy(const py::object& disk, const c10::Storage& storage, std::shared_ptr<Listener> listener)
+  DiskCopy(const PyDisk& disk, const c10::Storage& storage, std::shared_ptr<Listener> listener)
       : spill_(disk, bytes_of(storage), py::none()),
         nbytes_(storage.nbytes()),
         listener_(std::move(listener)) {}
@@ -77,12 +64,12 @@ class DiskCopy final : public Copy {
   const size_t nbytes_;
   const std::shared_ptr<Listener> listener_;
   c10::Storage arriving_;
-  py::object reading_;  // Fills `arriving_`, unless that is the original.
+  PyRead reading_;  // Fills `arriving_`, unless that is the original.
 };
 
 class DiskTier final : public Tier {
  public:
-  DiskTier(py::object disk, Window window, std::shared_ptr<Listener> listener)
+  DiskTier(PyDisk disk, Window window, std::shared_ptr<Listener> listener)
       : Tier(window), disk_(std::move(disk)), listener_(std::move(listener)) {}
 
   std::shared_ptr<Copy> store(const c10::Storage& storage) override {
@@ -91,27 +78,31 @@ class DiskTier final : public Tier {
   }
 
   double seconds_per_byte() override {
-    return disk_.attr(interned("seconds_per_byte"))().cast<double>();
+    return disk_.seconds_per_byte();
+  }
+
+  double measure(size_t /*used_bytes*/) override {
+    const double rate = seconds_per_byte();
+    return rate > 0 ? rate : 1e-9;  // A trial would wear the disk, and the first write will tell.
   }
 
  private:
-  const py::object disk_;
+  const PyDisk disk_;
   const std::shared_ptr<Listener> listener_;
 };
 
 }  // namespace
 
-Spill::Spill(const py::object& disk, HostBytes source, const py::object& wait_for_device)
-    : source_(source.owner),
-      spill_(disk.attr(interned("write"))(to_python(std::move(source)), wait_for_device)) {}
+Spill::Spill(const PyDisk& disk, HostBytes source, const py::object& wait_for_device)
+    : source_(source.owner), spill_(disk.write(std::move(source), wait_for_device)) {}
 
 bool Spill::is_done() {
-  return source_.expired() || spill_.attr(interned("is_done"))().cast<bool>();
+  return source_.expired() || spill_.is_done();
 }
 
 void Spill::finish() {
   if (!source_.expired()) {
-    spill_.attr(interned("finish"))();
+    spill_.finish();
   }
 }
 
@@ -122,16 +113,8 @@ std::shared_ptr<void> Spill::unwritten() {
   return source_.lock();
 }
 
-py::object Spill::start_read(HostBytes target, const py::object& wait_for_device) {
-  return spill_.attr(interned("start_read"))(to_python(std::move(target)), wait_for_device);
-}
-
-void Spill::finish_read(const py::object& job) {
-  spill_.attr(interned("finish_read"))(job);
-}
-
 std::shared_ptr<Tier> make_disk_tier(
-    py::object disk, Window window, std::shared_ptr<Listener> listener) {
+    PyDisk disk, Window window, std::shared_ptr<Listener> listener) {
   return std::make_shared<DiskTier>(std::move(disk), window, std::move(listener));
 }
 

@@ -1,7 +1,6 @@
 #include "host_tier.h"
 
 #include "copy_stream.h"
-#include "offload/base/python_calls.h"
 #include "offload/torch/raw_tensors.h"
 #include "storage.h"
 
@@ -41,8 +40,8 @@ class HostCopy final : public Copy {
 
   void spill() {
     auto& host = *link_->host;
-    auto spill =
-        std::make_shared<Spill>(host.open_disk(), host_bytes(buffer_), link_->stream.idle_point());
+    auto spill = std::make_shared<Spill>(
+        host.setup->overflow_disk(), host_bytes(buffer_), link_->stream.idle_point());
     host.to_disk.add(spill, nbytes);
     host.has_spilled = true;
     spill_ = std::move(spill);
@@ -135,7 +134,7 @@ class HostCopy final : public Copy {
 
   std::shared_ptr<HostBuffer> unstage(bool wait) {
     stage();
-    if (reading_ && !wait && !reading_.attr(interned("has_succeeded"))().cast<bool>()) {
+    if (reading_ && !wait && !reading_.has_succeeded()) {
       return nullptr;
     }
     auto buffer = std::exchange(staged_, nullptr);
@@ -151,7 +150,7 @@ class HostCopy final : public Copy {
   std::shared_ptr<Transfer> leaving_, arriving_;
   std::shared_ptr<Spill> spill_;
   std::shared_ptr<HostBuffer> staged_;
-  py::object reading_;  // Fills `staged_`, unless that is the buffer that was spilled.
+  PyRead reading_;  // Fills `staged_`, unless that is the buffer that was spilled.
   std::optional<c10::Stream> owner_;  // It allocated `arriving_`, unless that is the original.
 };
 
@@ -170,7 +169,7 @@ class HostTier final : public Tier {
     while (host.held_bytes > host.limit_bytes) {
       const auto oldest = host.copies.begin()->second.lock();
       oldest->leave_host();
-      host.to_disk.make_room(host.disk_window, oldest->nbytes, /*wait=*/true);
+      host.to_disk.make_room(host.setup->disk_window, oldest->nbytes, /*wait=*/true);
       oldest->spill();
     }
     return copy;
@@ -181,9 +180,7 @@ class HostTier final : public Tier {
   }
 
   void begin_block() override {
-    link_->host->limit_bytes = link_->host->read_limit().cast<size_t>();
-    link_->small_pool->begin_block();
-    link_->large_pool->begin_block();
+    link_->host->limit_bytes = link_->host->setup->host_limit_bytes();
   }
 
   void drain() override {
@@ -194,8 +191,16 @@ class HostTier final : public Tier {
     return link_->stream.seconds_per_byte();
   }
 
-  bool has_room(size_t nbytes) const override {
-    return link_->host->held_bytes + nbytes <= link_->host->limit_bytes;
+  double measure(size_t used_bytes) override {
+    // That is long enough to hide a copy's latency, and too little to matter for the limit.
+    const size_t nbytes = std::max<size_t>(used_bytes / 1024, 4096);
+    const double rate = link_->stream.measure(
+        allocate_storage(link_->stream.device, nbytes), *link_->allocate(nbytes));
+    return rate > 0 ? rate : 1e-10;
+  }
+
+  size_t free_buffer_bytes() const override {
+    return link_->small_pool->free_bytes() + link_->large_pool->free_bytes();
   }
 
   bool has_copy_stream() const override {
@@ -204,7 +209,7 @@ class HostTier final : public Tier {
 
   std::optional<Window> staging_window() const override {
     const auto& host = *link_->host;
-    return host.has_spilled ? std::optional(host.disk_window) : std::nullopt;
+    return host.has_spilled ? std::optional(host.setup->disk_window) : std::nullopt;
   }
 
  private:
@@ -214,17 +219,13 @@ class HostTier final : public Tier {
 }  // namespace
 
 std::shared_ptr<Tier> make_host_tier(
-    c10::Device device,
-    Window window,
-    bool pin_memory,
-    bool use_streams,
-    std::shared_ptr<HostMemory> host,
-    std::shared_ptr<Listener> listener) {
-  const auto pin = std::make_shared<bool>(pin_memory);
+    c10::Device device, std::shared_ptr<HostMemory> host, std::shared_ptr<Listener> listener) {
+  const PySetup& setup = *host->setup;
+  const auto pin = std::make_shared<bool>(setup.pins);
   return std::make_shared<HostTier>(
-      window,
+      setup.accelerator_window,
       std::make_shared<HostLink>(HostLink{
-          CopyStream(device, use_streams),
+          CopyStream(device, setup.uses_streams),
           std::make_shared<PinnedPool>(device, 64, pin),
           std::make_shared<PinnedPool>(device, 4096, pin),
           std::move(host),

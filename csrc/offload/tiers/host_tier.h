@@ -12,10 +12,11 @@ class HostCopy;
 
 // What all of one engine's devices hold on the host. Past the limit, the oldest go on to disk.
 struct HostMemory {
-  py::object read_limit;  // The limit falls when more processes come to share the machine.
-  size_t limit_bytes;
-  py::object open_disk;  // Returns the disk. It is first called when the limit is reached.
-  Window disk_window;
+  explicit HostMemory(std::shared_ptr<const PySetup> of) : setup(std::move(of)) {}
+
+  const std::shared_ptr<const PySetup> setup;
+  // It falls when more processes come to share the machine.
+  size_t limit_bytes = setup->host_limit_bytes();
   size_t held_bytes = 0;
   bool has_spilled = false;
   int64_t admitted = 0;
@@ -24,11 +25,6 @@ struct HostMemory {
 };
 
 std::shared_ptr<Tier> make_host_tier(
-    c10::Device device,
-    Window window,
-    bool pin_memory,
-    bool use_streams,
-    std::shared_ptr<HostMemory> host,
-    std::shared_ptr<Listener> listener);
+    c10::Device device, std::shared_ptr<HostMemory> host, std::shared_ptr<Listener> listener);
 
 }  // namespace tse::offload

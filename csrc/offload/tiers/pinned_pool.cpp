@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "offload/base/process.h"
 #include "offload/base/python_calls.h"
 #include "offload/torch/internals.h"
 
@@ -35,33 +34,21 @@ std::shared_ptr<HostBuffer> PinnedPool::allocate(size_t nbytes) {
     buffer->pieces.push_back({slabs_.at(slab), start, std::min(taken, nbytes)});
     nbytes -= std::min(taken, nbytes);
   }
-  peak_bytes_.back() = std::max(peak_bytes_.back(), reserved_bytes_ - free_bytes_);
   return buffer;
 }
 
-void PinnedPool::begin_block() {
-  // Pinning is slow, so a length that comes round every few steps should keep its memory.
-  constexpr size_t kRememberedBlocks = 16;
-  peak_bytes_.push_back(reserved_bytes_ - free_bytes_);
-  if (peak_bytes_.size() > kRememberedBlocks) {
-    peak_bytes_.pop_front();
-  }
-  const size_t needed = *std::max_element(peak_bytes_.begin(), peak_bytes_.end());
-  const size_t before = reserved_bytes_;
-  for (auto it = slabs_.begin(); it != slabs_.end();) {
-    const size_t nbytes = it->second.nbytes();
-    if (reserved_bytes_ > needed + needed / 4 + granule_bytes_ &&
-        by_size_.count({nbytes, it->first, 0})) {
-      remove_free(it->first, 0, nbytes);
-      reserved_bytes_ -= nbytes;
-      it = slabs_.erase(it);
-    } else {
-      ++it;
+PinnedPool::~PinnedPool() {
+  try {
+    if (slabs_.empty() || !*pin_ || birthplace_.is_inherited() || compat::is_capturing(device_)) {
+      return;
     }
-  }
-  if (reserved_bytes_ < before && *pin_) {
+    // torch keeps a freed slab until the stream that last copied it has passed the free.
+    slabs_.clear();
     const c10::DeviceGuard on_device(device_);
+    c10::impl::getDeviceGuardImpl(device_.type())->synchronizeDevice(device_.index());
     compat::empty_pinned_cache(device_.type());
+  } catch (const std::exception&) {
+    // The device has failed or the process is ending, and torch's cache has the slabs.
   }
 }
 

@@ -3,12 +3,13 @@
 
 #include <c10/core/Storage.h>
 
-#include <deque>
 #include <map>
 #include <memory>
 #include <set>
 #include <tuple>
 #include <vector>
+
+#include "offload/base/process.h"
 
 namespace tse::offload {
 
@@ -23,7 +24,8 @@ struct HostBuffer {
   std::vector<Piece> pieces;
 };
 
-// Reserves at most 1.25 times the most bytes that were recently in use at once.
+// Reserves at most 1.25 times the most bytes that were ever in use at once. Pinning is slow, so it
+// keeps them until it dies, and then gives them back to the system.
 //
 // torch's pinned allocator rounds each request up to a power of two, which can double the memory.
 // So the pool asks for nothing else, and a buffer may span several slabs, which also means that
@@ -34,11 +36,12 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   // warn, together.
   PinnedPool(c10::Device device, size_t granule_bytes, std::shared_ptr<bool> pin)
       : device_(device), granule_bytes_(granule_bytes), pin_(std::move(pin)) {}
+  ~PinnedPool();
 
   std::shared_ptr<HostBuffer> allocate(size_t nbytes);
-
-  // Gives back the slabs that the last few forward passes have not needed.
-  void begin_block();
+  size_t free_bytes() const {
+    return free_bytes_;
+  }
 
  private:
   using Slab = const c10::StorageImpl*;
@@ -59,7 +62,7 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   std::set<std::tuple<size_t, Slab, size_t>> by_size_;
   size_t reserved_bytes_ = 0;
   size_t free_bytes_ = 0;
-  std::deque<size_t> peak_bytes_{0};  // Of each recent forward pass, newest last.
+  const Birthplace birthplace_;
 };
 
 }  // namespace tse::offload

@@ -16,6 +16,8 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "offload/base/python_side.h"
+#include "offload/base/streams.h"
 #include "torch_compat.h"
 
 #if TSE_TORCH_AT_LEAST(2, 9)
@@ -110,10 +112,6 @@ inline size_t weak_reference_count(const c10::Storage& storage) {
 }
 
 // No write barrier notices this, unlike `set_data_ptr`.
-inline void swap_allocations(c10::StorageImpl& a, c10::StorageImpl& b) {
-  std::swap(a._mutable_data_ptr_no_checks(), b._mutable_data_ptr_no_checks());
-}
-
 inline c10::DataPtr exchange_data_ptr(c10::StorageImpl& storage, c10::DataPtr memory) {
   return std::exchange(storage._mutable_data_ptr_no_checks(), std::move(memory));
 }
@@ -153,42 +151,14 @@ inline size_t gradient_bytes(const torch::autograd::Node& node, size_t input, c1
   return nbytes;
 }
 
-// The bytes of each plain dense gradient on the device that the running node is going to make.
-inline std::vector<size_t> gradient_sizes(c10::Device device) {
-  std::vector<size_t> sizes;
+// The bytes of the plain dense gradients on the device that the running node is going to make.
+inline size_t coming_gradient_bytes(c10::Device device) {
+  size_t nbytes = 0;
   const auto node = torch::autograd::get_current_node();
   for (size_t index = 0; node && index < node->num_outputs(); ++index) {
     const auto& edge = node->next_edge(index);
     if (edge.is_valid() && node->task_should_compute_output(index)) {
-      if (const size_t nbytes = gradient_bytes(*edge.function, edge.input_nr, device)) {
-        sizes.push_back(nbytes);
-      }
-    }
-  }
-  return sizes;
-}
-
-// The largest such gradient that the running node takes or makes, or that one of the nearest
-// `max_nodes` after it makes. The search passes only through nodes for which `passes(key)`.
-template <typename Passes>
-size_t widest_gradient_bytes(c10::Device device, size_t max_nodes, Passes passes) {
-  const auto running = torch::autograd::get_current_node();
-  if (!running) {
-    return 0;
-  }
-  size_t nbytes = 0;
-  for (size_t input = 0; input < running->num_inputs(); ++input) {
-    nbytes = std::max(nbytes, gradient_bytes(*running, input, device));
-  }
-  std::vector<const torch::autograd::Node*> nodes{running.get()};
-  for (size_t index = 0; index < std::min(nodes.size(), max_nodes); ++index) {
-    for (const auto& edge : nodes[index]->next_edges()) {
-      if (edge.is_valid()) {
-        nbytes = std::max(nbytes, gradient_bytes(*edge.function, edge.input_nr, device));
-        if (passes(key_of(*edge.function))) {
-          nodes.push_back(edge.function.get());
-        }
-      }
+      nbytes += gradient_bytes(*edge.function, edge.input_nr, device);
     }
   }
   return nbytes;
@@ -395,33 +365,34 @@ inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {
 #endif
 }
 
-struct AllocatorCounts {
-  int64_t current_bytes;
-  int64_t peak_bytes;      // Since the user last reset it.
-  int64_t total_bytes;     // All allocations added up.
-  int64_t stranded_bytes;  // Free, in segments that are partly in use.
-  int64_t awaited_bytes;   // Freed, but held until another stream is done with them.
-  int64_t failures;
-  int64_t allocations;  // So far.
-};
-
 // Nothing before torch 2.9, and for an allocator that keeps no statistics in torch's own form.
-inline std::optional<AllocatorCounts> allocator_counts([[maybe_unused]] c10::Device device) {
+inline std::optional<offload::AllocatorCounts> allocator_counts(
+    [[maybe_unused]] c10::Device device) {
 #if TSE_TORCH_AT_LEAST(2, 9)
   if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()))) {
     const auto stats = allocator->getDeviceStats(device.index());
     const auto& all = stats.allocated_bytes[0];
-    return AllocatorCounts{
+    return offload::AllocatorCounts{
         all.current,
         all.peak,
         all.allocated,
+        stats.reserved_bytes[0].current,
         stats.inactive_split_bytes[0].current,
-        stats.active_bytes[0].current - all.current,
         stats.num_ooms,
         stats.allocation[0].allocated};
   }
 #endif
   return std::nullopt;
+}
+
+// Whether the device's current stream is recording a graph, in place of running its work.
+inline bool is_capturing(c10::Device device) {
+#if TSE_TORCH_AT_LEAST(2, 13)
+  return !device.is_cpu() && offload::current_stream(device).is_capturing();
+#else
+  return device.is_cuda() &&
+         py::module_::import("torch._C").attr("_cuda_isCurrentStreamCapturing")().cast<bool>();
+#endif
 }
 
 // From torch 2.13 a storage can carry one callback. It runs, and is then removed, the first time

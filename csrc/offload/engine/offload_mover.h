@@ -1,22 +1,22 @@
 // `ActivationOffloader` on one device.
 #pragma once
 
-#include "lane.h"
+#include "mover.h"
 
 namespace tse::offload {
 
 // All but the newest `keep_bytes` leave as soon as they may, oldest first.
-class OffloadLane final : public Lane {
+class OffloadMover final : public Mover {
  public:
-  OffloadLane(Parts parts, size_t keep_bytes) : Lane(std::move(parts)), keep_bytes_(keep_bytes) {}
+  OffloadMover(Parts parts, size_t keep_bytes) : Mover(std::move(parts)), keep_bytes_(keep_bytes) {}
 
   void begin_block() override {
-    Lane::begin_block();
+    Mover::begin_block();
     balance(Phase::kForward, {});  // What the last block left should not add to this one's peak.
   }
 
-  void advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) override {
-    prefetcher->advance_to(place, SIZE_MAX);
+  void advance(const std::shared_ptr<Schedule>& schedule, size_t place) override {
+    schedule->advance_to(place, SIZE_MAX);
   }
 
  private:
@@ -39,8 +39,8 @@ class OffloadLane final : public Lane {
     }
   }
 
-  bool admits(const Prefetcher& /*prefetcher*/, const Prefetcher::Request& request) override {
-    return tier->window.admits(request.arriving_count + 1, request.arriving_bytes + request.nbytes);
+  bool admits(const Schedule& /*schedule*/, size_t /*place*/, plan::Fetch fetch) override {
+    return tier->window.admits(fetch.arriving_count + 1, fetch.arriving_bytes + fetch.nbytes);
   }
 
   const size_t keep_bytes_;

@@ -1,17 +1,17 @@
-#include "lane.h"
+#include "mover.h"
 
 #include "offload/core/held_tensor.h"
 
 namespace tse::offload {
 
-Lane::Lane(Parts parts)
+Mover::Mover(Parts parts)
     : journal(std::move(parts.journal)),
       ledger(std::move(parts.ledger)),
       tier(std::move(parts.tier)),
       gauge_(std::move(parts.gauge)),
       outbox_(journal) {}
 
-void Lane::begin_block() {
+void Mover::begin_block() {
   if (ledger->is_empty()) {
     step_is_open_ = false;  // The last forward pass was dropped with no backward.
   }
@@ -21,7 +21,7 @@ void Lane::begin_block() {
   ledger->collect();
 }
 
-void Lane::open_step() {
+void Mover::open_step() {
   if (step_is_open_) {
     return;
   }
@@ -34,7 +34,7 @@ void Lane::open_step() {
   step_is_open_ = true;
 }
 
-void Lane::note_save(Record* record, size_t /*nbytes*/) {
+void Mover::note_save(Record* record, size_t /*nbytes*/) {
   if (compat::backward_pass_id() < 0) {
     open_step();
   }
@@ -43,32 +43,31 @@ void Lane::note_save(Record* record, size_t /*nbytes*/) {
   }
 }
 
-void Lane::decide(const plan::Site& site, const Records& wanted, size_t scans) {
+void Mover::decide(const plan::DecisionPoint& point, const Records& wanted, size_t scans) {
   HeldTensor::collect(scans);
   ledger->collect(scans);
   freed_bytes_at_reading_ = INT64_MIN;
   const auto reading = take_reading();
-  journal->arrive(site.phase, reading);
-  on_arrival(site, reading.peak);
-  balance(site.phase, wanted);
+  journal->arrive(point.phase, reading);
+  on_arrival(point, reading.peak);
+  balance(point.phase, wanted);
   depart();
 }
 
-void Lane::prefetch(Prefetcher& prefetcher) {
-  if (tier) {
-    prefetcher.prefetch(
-        [&](const auto& request) { return admits(prefetcher, request); }, tier->staging_window());
-  }
-  depart();  // What has been loaded and prefetched is no jump.
+void Mover::prefetch(Schedule& schedule) {
+  schedule.prefetch(
+      [&](size_t place, const plan::Fetch& fetch) { return admits(schedule, place, fetch); },
+      tier ? tier->staging_window() : std::nullopt);
+  depart();  // What has been loaded and prefetched is no rise.
 }
 
-void Lane::depart() {
+void Mover::depart() {
   const auto reading = take_reading();
   journal->depart(reading);
-  on_departure(reading.level);
+  on_departure(reading.usage);
 }
 
-void Lane::end_pass() {
+void Mover::end_pass() {
   gauge_.read();
   const auto reading = take_reading();
   step_is_open_ = false;
@@ -78,7 +77,7 @@ void Lane::end_pass() {
   on_step_ended(reading.peak);
 }
 
-void Lane::synchronize() {
+void Mover::synchronize() {
   // A record that was read on its way out is ours alone again only when its copy is finished.
   outbox_.drain();
   HeldTensor::collect(SIZE_MAX);
@@ -92,13 +91,13 @@ void Lane::synchronize() {
   depart();
 }
 
-void Lane::send_away(Record& record, double due_seconds) {
+void Mover::send_away(Record& record, double due_seconds) {
   if (const auto copy = record.leave_for(*tier)) {
     outbox_.add(copy, record.nbytes, due_seconds, record.weak_from_this());
   }
 }
 
-size_t Lane::leaving_bytes() const {
+size_t Mover::leaving_bytes() const {
   if (outbox_.nbytes() == 0 || compat::backward_pass_id() < 0) {
     return outbox_.nbytes();
   }
@@ -111,24 +110,25 @@ size_t Lane::leaving_bytes() const {
   return nbytes;
 }
 
-plan::Level Lane::level() {
+plan::Usage Mover::usage() {
   outbox_.forget_empty();
   const size_t leaving = leaving_bytes();
   const int64_t freed = ledger->freed_bytes() - int64_t(leaving);
   if (std::exchange(freed_bytes_at_reading_, freed) != freed) {
     gauge_.read();
   }
-  plan::Level now{
+  plan::Usage now{
       gauge_.used_bytes(), gauge_.stranded_bytes(), ledger->resident_bytes(), leaving, freed};
-  now.awaited_bytes = gauge_.awaited_bytes();
+  now.free_buffer_bytes = tier ? tier->free_buffer_bytes() : 0;
+  now.copy_count = outbox_.entries().size();
   if (const auto* oldest = outbox_.oldest()) {
     now.oldest_copy = {oldest->nbytes, oldest->due_seconds};
   }
   return now;
 }
 
-Journal::Reading Lane::take_reading() {
-  const plan::Level now = level();
+Journal::Reading Mover::take_reading() {
+  const plan::Usage now = usage();
   const size_t evictable = now.resident_bytes + now.leaving_bytes - ledger->bytes(State::kShared) -
                            ledger->bytes(State::kFixed);
   return {now, gauge_.take_peak(), gauge_.tensor_bytes(), ledger->bytes(State::kShared), evictable};

@@ -1,4 +1,4 @@
-#include "prefetcher.h"
+#include "schedule.h"
 
 namespace tse::offload {
 namespace {
@@ -18,7 +18,7 @@ size_t prune(std::vector<std::weak_ptr<Record>>& records, Predicate stays) {
 
 }  // namespace
 
-Prefetcher::Prefetcher(std::shared_ptr<Ledger> ledger, const BackwardOrder& order)
+Schedule::Schedule(std::shared_ptr<Ledger> ledger, const BackwardOrder& order)
     : ledger_(std::move(ledger)) {
   // With the nodes sorted, each search of the ledger's saves finds most of its path in the cache.
   std::vector<std::pair<size_t, compat::NodeKey>> nodes;
@@ -33,7 +33,7 @@ Prefetcher::Prefetcher(std::shared_ptr<Ledger> ledger, const BackwardOrder& orde
   }
 }
 
-void Prefetcher::add_use(
+void Schedule::add_use(
     size_t place, const std::shared_ptr<Record>& used, Ledger::Occasion occasion) {
   if (used->ledger != ledger_ || place < progress_->place) {
     return;
@@ -55,13 +55,13 @@ void Prefetcher::add_use(
   }
 }
 
-void Prefetcher::expect(Record& record) {
+void Schedule::expect(Record& record) {
   if (record.state() == State::kIdle && !record.is_claimed() && record.need.is_expected()) {
     record.settle();
   }
 }
 
-void Prefetcher::advance_to(size_t place, size_t nodes) {
+void Schedule::advance_to(size_t place, size_t nodes) {
   place = progress_->place = std::max(progress_->place, place);
   Records unexpected;
   for (; !uses_.empty() && uses_.begin()->first < place; uses_.erase(uses_.begin())) {
@@ -101,7 +101,7 @@ void Prefetcher::advance_to(size_t place, size_t nodes) {
   prune(staged_, forget_unless_needed);
 }
 
-std::optional<size_t> Prefetcher::rise_before(size_t place, size_t max_uses) const {
+std::optional<size_t> Schedule::rise_before(size_t place, size_t max_uses) const {
   int64_t rise = 0, highest = 0;
   for (auto use = uses_.begin(); use != uses_.end() && use->first < place;) {
     int64_t ending = 0, passing = 0;
@@ -125,8 +125,7 @@ std::optional<size_t> Prefetcher::rise_before(size_t place, size_t max_uses) con
   return size_t(highest);
 }
 
-void Prefetcher::prefetch(
-    const std::function<bool(const Request&)>& admits, std::optional<Window> staging) {
+void Schedule::prefetch(const Admits& admits, std::optional<Window> staging) {
   for (const auto& departed : ledger_->take_departed()) {
     const auto record = departed.lock();
     if (const auto place = record && record->need.progress == progress_ ? record->need.next_place()
@@ -145,14 +144,14 @@ void Prefetcher::prefetch(
     const auto [place, use] = *fetches_.begin();
     const auto record = use.record.lock();
     if (record && record->state() == State::kAway && place >= progress_->place) {
-      const Request request{
-          place,
+      const plan::Fetch fetch{
           record->nbytes,
+          ledger_->bytes(State::kAway),
           nbytes,
           arriving_.size(),
           forward_seconds() - use.occasion.forward_seconds,
           place <= progress_->horizon};
-      if (!admits(request) || record->is_claimed()) {
+      if (!admits(place, fetch) || record->is_claimed()) {
         break;
       }
       if (!record->prefetch()) {
@@ -171,7 +170,7 @@ void Prefetcher::prefetch(
   }
 }
 
-void Prefetcher::stage(Window window) {
+void Schedule::stage(Window window) {
   Records records;
   size_t nbytes = 0;
   for (const auto& [place, use] : fetches_) {

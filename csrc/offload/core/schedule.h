@@ -1,4 +1,4 @@
-// Brings one device's storages back before one backward pass asks for them.
+// When one backward pass uses each of one device's records.
 #pragma once
 
 #include "backward_pass.h"
@@ -6,19 +6,15 @@
 
 namespace tse::offload {
 
-// It knows which nodes the pass will run and in what order, so nothing is read for a dead branch or
-// for another graph. What was fetched for a node that then did not read it is dropped again.
-class Prefetcher {
+// It brings records back before they are asked for. It knows which nodes the pass will run and in
+// what order, so nothing is read for a dead branch or for another graph. What was fetched for a
+// node that then did not read it is dropped again.
+class Schedule {
  public:
-  // A record that is away, and the prefetches before it that have not been read yet.
-  struct Request {
-    size_t place;
-    size_t nbytes, arriving_bytes, arriving_count;
-    double seconds_ahead;  // In the forward pass's time.
-    bool is_expected;
-  };
+  // Whether to start the prefetch for the use at a place.
+  using Admits = std::function<bool(size_t place, const plan::Fetch&)>;
 
-  Prefetcher(std::shared_ptr<Ledger> ledger, const BackwardOrder& order);
+  Schedule(std::shared_ptr<Ledger> ledger, const BackwardOrder& order);
 
   // The node at this place will read the record, although it had not saved it when the pass began.
   void add_use(size_t place, const std::shared_ptr<Record>& record, Ledger::Occasion occasion);
@@ -27,6 +23,7 @@ class Prefetcher {
   void advance_to(size_t place, size_t nodes);
   void finish() {
     advance_to(SIZE_MAX, 0);
+    ledger_->take_departed();
   }
   // When the forward pass saved what is being read now.
   double forward_seconds() const {
@@ -39,7 +36,7 @@ class Prefetcher {
 
   // Starts the next prefetches, for as long as `admits` does. What has gone on from the host to the
   // disk is read one more window ahead.
-  void prefetch(const std::function<bool(const Request&)>& admits, std::optional<Window> staging);
+  void prefetch(const Admits& admits, std::optional<Window> staging);
 
  private:
   struct Use {

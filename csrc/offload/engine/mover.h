@@ -2,7 +2,7 @@
 #pragma once
 
 #include "offload/core/outbox.h"
-#include "offload/core/prefetcher.h"
+#include "offload/core/schedule.h"
 #include "offload/report/journal.h"
 
 namespace tse::offload {
@@ -10,7 +10,7 @@ namespace tse::offload {
 struct OpCall;
 
 // Measures and moves one device's records. A subclass says which, and when.
-class Lane {
+class Mover {
  public:
   struct Parts {
     std::shared_ptr<Journal> journal;
@@ -19,8 +19,8 @@ class Lane {
     Gauge gauge;
   };
 
-  explicit Lane(Parts parts);
-  virtual ~Lane() = default;
+  explicit Mover(Parts parts);
+  virtual ~Mover() = default;
 
   virtual void begin_block();
   // `record` is null for a tensor that stays.
@@ -32,10 +32,10 @@ class Lane {
   }
   // A decision point: measures memory, and lets the subclass act. `wanted` are about to be loaded.
   // `scans` is how many more long-lived storages to look at than usual.
-  void decide(const plan::Site& site, const Records& wanted = {}, size_t scans = 0);
+  void decide(const plan::DecisionPoint& point, const Records& wanted = {}, size_t scans = 0);
   // These come before and after a read in a backward pass, which is at this place in its order.
-  virtual void advance(const std::shared_ptr<Prefetcher>& prefetcher, size_t place) = 0;
-  void prefetch(Prefetcher& prefetcher);
+  virtual void advance(const std::shared_ptr<Schedule>& schedule, size_t place) = 0;
+  void prefetch(Schedule& schedule);
   void end_pass();
   // Returns when all that may leave has left.
   void synchronize();
@@ -53,20 +53,21 @@ class Lane {
   virtual std::optional<Terms> on_step_begun() {
     return std::nullopt;
   }
-  // `peak` is the most that was in use since the lane last acted.
-  virtual void on_arrival(const plan::Site& /*site*/, const plan::Peak& /*peak*/) {}
+  // `peak` is the most that was in use since the mover last acted.
+  virtual void on_arrival(const plan::DecisionPoint& /*point*/, const plan::Peak& /*peak*/) {}
   virtual void balance(Phase phase, const Records& wanted) = 0;
-  virtual void on_departure(const plan::Level& /*level*/) {}
+  virtual void on_departure(const plan::Usage& /*usage*/) {}
   virtual void on_step_ended(const plan::Peak& /*peak*/) {}
-  virtual bool admits(const Prefetcher& prefetcher, const Prefetcher::Request& request) = 0;
+  // Whether to start the prefetch for the use at this place.
+  virtual bool admits(const Schedule& schedule, size_t place, plan::Fetch fetch) = 0;
 
   // Begins a step unless one is under way.
   void open_step();
   // Starts to copy an idle record out, unless another thread has taken it meanwhile.
   void send_away(Record& record, double due_seconds = 0);
-  // It reads the gauge again if the lane has freed or loaded anything since the last time.
-  plan::Level level();
-  // The lane has finished acting.
+  // It reads the gauge again if the mover has freed or loaded anything since the last time.
+  plan::Usage usage();
+  // The mover has finished acting.
   void depart();
 
   Gauge gauge_;
