@@ -15,7 +15,7 @@ _has_turned_them_on = False
 
 
 def use_expandable_segments(device: torch.device) -> str:
-    """Turns them on unless the user has chosen or they would do harm. Says which, for the report."""
+    """Turns them on unless the user has chosen or they would do harm. Says how they stand."""
     global _has_turned_them_on
     options = re.sub(r"\s", "", allocator_options())
     if chosen := re.findall(r"expandable_segments:(\w+)", options):

@@ -347,15 +347,6 @@ constexpr auto kTimedEvent = c10::EventFlag::TIMING;
 constexpr auto kTimedEvent = c10::EventFlag::BACKEND_DEFAULT;
 #endif
 
-// Whether the stream is recording a graph. An older torch cannot say.
-inline bool is_capturing([[maybe_unused]] c10::Stream stream) {
-#if TSE_TORCH_AT_LEAST(2, 13)
-  return stream.is_capturing();
-#else
-  return false;
-#endif
-}
-
 // torch's pinned allocator keeps what is freed. Before torch 2.9 it cannot be asked not to.
 inline void empty_pinned_cache([[maybe_unused]] c10::DeviceType type) {
 #if TSE_TORCH_AT_LEAST(2, 9)

@@ -202,7 +202,7 @@ void PinnedWeight::watch_address() {
 }
 
 void PinnedWeight::begin_op() {
-  if (compat::is_capturing(current_stream(device))) {
+  if (compat::is_capturing(device)) {
     is_captured_ = true;
   } else {
     add_current_user();
@@ -218,7 +218,7 @@ void PinnedWeight::before_write() {
   if (birthplace_.is_inherited()) {
     return;
   }
-  if (compat::is_capturing(current_stream(device))) {
+  if (compat::is_capturing(device)) {
     is_captured_ = true;
     return;
   }
