@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint as checkpointing
 
 import torch_storage_ext as tse
-from budget_support import Counted, assert_same_at_every_limit, needs_replay, results_of
+from budget_support import Counted, assert_same_at_every_limit, results_of
 from offload_support import (
     Plain,
     assert_identical,
@@ -189,7 +189,7 @@ def test_second_run_that_draws_new_numbers_happens_at_every_limit(device):
     "write",
     [
         lambda layer: layer[0].bias.detach().add_(1),
-        pytest.param(lambda layer: layer[0].weight.data.mul_(0.5), marks=needs_replay),
+        lambda layer: layer[0].weight.data.mul_(0.5),
         lambda layer: setattr(layer[0].weight, "data", layer[0].weight.data * 2),
         lambda layer: setattr(layer[0], "bias", nn.Parameter(layer[0].bias.detach() + 1)),
     ],

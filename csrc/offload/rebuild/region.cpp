@@ -152,8 +152,11 @@ void Region::close() {
   }
   if (audit->is_in_doubt()) {
     drop();
-  } else if (!is_dropped_ && (audit->has_custom_calls() || WriteWatch::has_met_an_unseen_op())) {
-    // It slows every op a little, so it is only for where a kernel is likely to be misjudged.
+  } else if (
+      !is_dropped_ && (!compat::kHasWriteBarrier || audit->has_custom_calls() ||
+                       WriteWatch::has_met_an_unseen_op())) {
+    // It slows every op a little, so it is only for where the barrier is missing, or is likely to
+    // misjudge a kernel.
     ops_watch_ = watch_unobserved_ops();
   }
 }
