@@ -74,6 +74,29 @@ def test_rebound_tensor_ends_the_same_whoever_holds_the_old_one(holder, update, 
     assert_same_at_every_limit(program, device)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own.
+def test_buffer_that_a_compiled_layer_rebinds_ends_the_same():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean = nn.Buffer(torch.ones(64))
+
+        def forward(self, h):
+            self.mean = 0.9 * self.mean + 0.1 * h.detach().mean(0)
+            return h * self.mean
+
+    def program(context):
+        layer.mean, x = torch.ones(64), leaf("cpu", 32, 64)
+        state = layer.state_dict()
+        forward(context, lambda h: compiled(h).tanh(), x).backward()
+        return [x.grad, layer.mean, *state.values()]
+
+    layer = Layer()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_same_at_every_limit(program, "cpu")
+    torch.compiler.reset()
+
+
 def test_result_that_is_also_stored_counts_as_a_trace(device):
     def layer(h):
         states.append(h.sin())

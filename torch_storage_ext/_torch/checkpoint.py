@@ -101,9 +101,9 @@ def _watch_replacements() -> None:
 
 def _before_registration(module: Module, name: str, new: Tensor | None) -> None:
     if not torch.compiler.is_compiling():
-        old = module._buffers.get(name, module._parameters.get(name))
-        if isinstance(old, Tensor) and old is not new:
-            _C.note_replacement(old)
+        for tensors in (module._buffers, module._parameters):
+            if name in tensors and isinstance(old := tensors[name], Tensor) and old is not new:
+                _C.note_replacement(old)
 
 
 def _generators(settings: dict[str, Any]) -> tuple[list[Any], list[Any], list[Any]]:
