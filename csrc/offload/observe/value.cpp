@@ -29,6 +29,9 @@ void sweep_tracked(bool everything) {
       ++it;
     }
   }
+  if (everything) {
+    all.values.shrink_to_fit();  // A sweep takes as long as the table is large.
+  }
   all.sweep_at = 2 * all.values.size() + 64;
   for (const auto& value : removed) {
     // A record that is ours alone, but has not been seen to be yet, can still be sealed.
@@ -70,7 +73,10 @@ void begin_tracking() {
 }
 
 void end_tracking() {
-  sweep_tracked(/*everything=*/--tracked().open_blocks == 0);
+  // Each second run of a region ends here, so this must not look at the values of an open block.
+  if (--tracked().open_blocks == 0) {
+    sweep_tracked(/*everything=*/true);
+  }
 }
 
 std::shared_ptr<Value> track(const c10::Storage& storage) {
