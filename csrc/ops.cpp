@@ -35,6 +35,7 @@ at::Scalar data_ptr_op(const at::Tensor& self) {
   check_op_is_eager("data_ptr");
   const StorageLock lock;
   const uint64_t result = address(*self.unsafeGetTensorImpl(), Access::kWrite);
+  note_address_escape(self.unsafeGetTensorImpl()->unsafe_storage());
   TORCH_CHECK(
       compat::kScalarReachesPythonUnsigned || result >> 63 == 0,
       "before torch 2.9 an op cannot return an address of 2**63 or more; "

@@ -171,6 +171,16 @@ uint64_t address(const c10::Storage& storage, Access access) {
   return base_address(storage, access);
 }
 
+void note_address_escape(const c10::Storage& storage) {
+  if (has_data(storage)) {
+    compat::mark_storage(*storage.unsafeGetStorageImpl());
+  }
+}
+
+bool address_has_escaped(const c10::Storage& storage) {
+  return compat::is_marked(*storage.unsafeGetStorageImpl());
+}
+
 bool is_dataless_subclass(const c10::TensorImpl& tensor) {
   return tensor.is_python_dispatch() &&
          (!has_data(tensor.unsafe_storage()) || borrower_mark(tensor) != nullptr);

@@ -40,6 +40,12 @@ inline bool data_pointer_is_address(const c10::Storage& storage) {
 uint64_t address(const c10::TensorImpl& tensor, Access access);
 uint64_t address(const c10::Storage& storage, Access access);
 
+// Says that the program has been given the storage's address, and may keep it for as long as the
+// storage lives. The engine then leaves its bytes where they are. Both need a `StorageLock`, or the
+// GIL.
+void note_address_escape(const c10::Storage& storage);
+bool address_has_escaped(const c10::Storage& storage);
+
 // Note [Tensors that never read their storage]
 // ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 // The storage of a wrapper subclass or a fake tensor only records who aliases whom. No kernel

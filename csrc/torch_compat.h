@@ -56,9 +56,22 @@ inline void forbid_data_access(c10::StorageImpl& storage, const char* message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
+// One bit that lives and dies with the storage. It is an empty message for the error above, which
+// torch reads only once access has been forbidden.
+inline void mark_storage(c10::StorageImpl& storage) {
+  if (auto& message = storage.get_extra_meta().custom_data_ptr_error_msg_; !message) {
+    message.emplace();
+  }
+}
+
+inline bool is_marked(c10::StorageImpl& storage) {
+  const auto& message = storage.get_extra_meta().custom_data_ptr_error_msg_;
+  return message && message->empty();
+}
+
 inline bool data_access_is_forbidden(c10::StorageImpl& storage) {
   return peek_data_ptr(storage).get() == nullptr &&
-         storage.get_extra_meta().custom_data_ptr_error_msg_.has_value();
+         storage.get_extra_meta().custom_data_ptr_error_msg_.has_value() && !is_marked(storage);
 }
 
 // Names protected members of TensorImpl, so that pointers to them can be formed.

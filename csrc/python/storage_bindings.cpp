@@ -41,8 +41,15 @@ PyObject* py_unsafe_set_storage(PyObject* const* args) {
 
 uint64_t address_of(PyObject* object, const char* name, Access access) {
   const StorageLock lock;
-  return is_tensor(object) ? address(to_tensor(object, name), access)
-                           : address(to_storage(object, name), access);
+  if (is_tensor(object)) {
+    const auto& tensor = to_tensor(object, name);
+    const uint64_t result = address(tensor, access);
+    note_address_escape(tensor.unsafe_storage());
+    return result;
+  }
+  const c10::Storage storage = to_storage(object, name);
+  note_address_escape(storage);
+  return address(storage, access);
 }
 
 template <Access access>

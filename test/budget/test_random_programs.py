@@ -110,11 +110,47 @@ OPS = [
 ]
 
 
-def random_region(choose, reentrant, depth=0):
+class Running(torch.nn.Module):
+    """Has the effects that a second run repeats. `olds` holds each mean, as a state dict would."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(SIDE, device=device))
+        self.peak, self.olds = torch.zeros(SIDE, device=device), []
+
+    def rebinds_a_buffer(self, a, b, w):
+        self.olds.append(self.mean)
+        self.mean = 0.9 * self.mean + 0.1 * a.detach().as_subclass(torch.Tensor).mean(0)
+        return a - self.mean
+
+    def rebinds_an_attribute(self, a, b, w):
+        self.olds.append(self.peak)
+        self.peak = self.peak / 2 + a.detach().as_subclass(torch.Tensor).amax(0).tanh()
+        return a * self.peak
+
+    def draws_in_python(self, a, b, w):
+        return a * random.random()
+
+
+def read_on(side, tensor):
+    """Nothing but plain autograd keeps the tensor for that stream."""
+    main, saves_it = torch.accelerator.current_stream(), tensor.sin()
+    side.wait_stream(main)
+    torch.accelerator.set_stream(side)
+    with torch.no_grad():
+        seen = tensor.amax(0)
+    torch.accelerator.set_stream(main)
+    return seen, saves_it
+
+
+def random_region(choose, reentrant, running, depth=0):
     """An op like those above, which checkpoints some of them."""
     ops = choose.choices(OPS, k=choose.randint(1, 4))
     if depth == 0 and not reentrant and choose.random() < 0.2:
-        ops.append(random_region(choose, reentrant, depth + 1))
+        ops.append(random_region(choose, reentrant, running, depth + 1))
+    if choose.random() < 0.25:
+        effects = [running.rebinds_a_buffer, running.rebinds_an_attribute, running.draws_in_python]
+        ops.insert(choose.randint(0, len(ops)), choose.choice(effects))
     dress = choose.choice([lambda a: a, tagged, lambda a: (a * 1).as_subclass(Doubling)])
 
     def body(a, b, w, rows):
@@ -148,6 +184,9 @@ HOST_WRITES = [through_the_address, lambda t: t.detach().numpy()[2].fill(0.25)]
 def run(seed, context, device):
     choose = random.Random(seed)
     torch.manual_seed(seed)
+    random.seed(seed)
+    running, read_aside = Running(device), []
+    side = None if device == "cpu" else torch.Stream(device)
     leaves = [leaf(device, SIDE, SIDE) for _ in range(3)]
     writes = WRITES + (HOST_WRITES if device == "cpu" else [])
 
@@ -171,9 +210,15 @@ def run(seed, context, device):
                     one_of(writes)(choose.choice(leaves[1:]))
                 elif roll < 0.17:
                     context.synchronize()
+                elif roll > 0.94 and side is not None:
+                    read_aside.append(read_on(side, choose.choice(live) + leaves[0]))
                 else:
                     arguments = choose.choice(live), live[-1], choose.choice(leaves[1:])
-                    op = random_region(choose, reentrant) if roll < 0.25 else choose.choice(OPS)
+                    op = (
+                        random_region(choose, reentrant, running)
+                        if roll < 0.25
+                        else choose.choice(OPS)
+                    )
                     has_region |= roll < 0.25
                     live.append(op(*arguments))
                     del arguments
@@ -183,6 +228,8 @@ def run(seed, context, device):
         if (last := choose.choice(live)).grad_fn is not None:
             one_of(writes)(last)
         del live, last
+    if side is not None:
+        torch.accelerator.current_stream().wait_stream(side)
     gradients = []
     for loss in choose.choices(losses, k=2):
         if choose.random() < 0.7:  # A subclass's `backward` makes every region run again.
@@ -194,7 +241,8 @@ def run(seed, context, device):
             loss = (first.tanh() * leaves[0]).sum()
         loss.backward(retain_graph=True)
         gradients += [each.grad.cpu().clone() for each in leaves if each.grad is not None]
-    return [*gradients, torch.get_rng_state()]
+    states = [running.mean, running.peak, *(seen.detach() for seen, _ in read_aside)]
+    return [*gradients, *(each.cpu() for each in states), torch.get_rng_state(), random.random()]
 
 
 def budget_for(seed, device, directory):

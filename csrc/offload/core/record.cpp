@@ -5,7 +5,10 @@
 #include <thread>
 
 #include "ledger.h"
+#include "offload/torch/function_contexts.h"
+#include "offload/torch/stream_watch.h"
 #include "offload/torch/write_watch.h"
+#include "storage.h"
 #include "wrapper.h"
 
 namespace tse::offload {
@@ -27,14 +30,17 @@ bool may_belong_to_a_cuda_graph(const c10::Storage& storage) {
          PyDict_GetItemString(PyImport_GetModuleDict(), "torch._inductor.cudagraph_trees");
 }
 
-// Whether the memory is the storage's alone, so that dropping the storage frees it.
+// Whether the memory is the storage's alone, so that dropping the storage frees it, and nobody
+// is known to have kept its address.
 bool can_leave(const Record& record) {
   auto& storage = *record.storage().unsafeGetStorageImpl();
   const auto& data = compat::peek_data_ptr(storage);
   // Shared, mapped, pinned and copy-on-write host memory all come with a context of their own.
   const bool is_simple = storage.device_type() != c10::kCPU || data.get() == data.get_context();
   return storage.allocator() != nullptr && data.get() != nullptr && is_simple &&
-         storage.nbytes() == record.nbytes && !may_belong_to_a_cuda_graph(record.storage());
+         storage.nbytes() == record.nbytes && !may_belong_to_a_cuda_graph(record.storage()) &&
+         !address_has_escaped(record.storage()) &&
+         !a_context_points_into(data.get(), record.nbytes);
 }
 
 }  // namespace
@@ -117,6 +123,7 @@ void Record::settle() {
 }
 
 void Record::release() {
+  wait_for_users(storage_);
   records_by_storage().erase(storage_.unsafeGetStorageImpl());
   has_left_ = true;
   prepare_use_ = nullptr;
@@ -134,6 +141,7 @@ std::shared_ptr<Copy> Record::leave_for(Tier& tier) {
   set_state(State::kExpected);
   try {
     const ProfilerRange range("torch_storage_ext::offload");
+    wait_for_users(storage_);
     copy_ = tier.store(storage_);
   } catch (...) {
     set_state(State::kIdle);

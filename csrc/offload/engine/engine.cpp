@@ -4,6 +4,7 @@
 
 #include "offload/cpu/arena.h"
 #include "offload/torch/originals.h"
+#include "offload/torch/stream_watch.h"
 #include "open_blocks.h"
 
 namespace tse::offload {
@@ -32,7 +33,7 @@ void Engine::enter() {
     }
     setup_->begin_block();
   }
-  open_block({this, false, saves_, std::move(lease)});
+  open_block({this, false, saves_, std::move(lease), watch_streams()});
   ++open_blocks_;
   if (setup_->is_budget) {
     start_observing(shared_from_this());
@@ -66,7 +67,7 @@ bool Engine::is_entered() const {
 }
 
 void Engine::pause() {
-  open_block({this, true, saves_, innermost_block(this).arena_lease});
+  open_block({this, true, saves_, innermost_block(this).arena_lease, watch_streams()});
 }
 
 void Engine::resume() {

@@ -13,7 +13,7 @@ struct OpenBlock {
   const Engine* engine;
   bool paused;
   size_t first_save;
-  std::shared_ptr<void> arena_lease;
+  std::shared_ptr<void> arena_lease, stream_watch;
 };
 
 void open_block(OpenBlock block);

@@ -19,7 +19,7 @@ struct Packed : SavedTensor {
   c10::SmallVector<std::shared_ptr<Ticket>, 1> tickets;
   plan::DecisionPoint point;
   std::shared_ptr<Engine> engine;  // Null for a tensor that was kept with no engine's knowledge.
-  std::shared_ptr<void> arena_lease;
+  std::shared_ptr<void> arena_lease, stream_watch;
 };
 
 }  // namespace tse::offload

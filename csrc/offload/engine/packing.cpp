@@ -75,6 +75,7 @@ std::unique_ptr<Packed> Engine::pack(const at::Tensor& tensor, std::optional<InR
   const bool is_first_on_cpu =
       !block.arena_lease.use_count() && tensor.is_cpu() && is_result && !packed->records().empty();
   packed->arena_lease = is_first_on_cpu ? lease_arena() : std::move(block.arena_lease);
+  packed->stream_watch = std::move(block.stream_watch);
   ++saves_;
   if (const auto mover = in_region ? nullptr : movers.existing(tensor.device())) {
     mover->decide(packed->point);

@@ -57,9 +57,15 @@ std::shared_ptr<Region::Save> RegionRuns::save(const at::Tensor& tensor) {
 
 void RegionRuns::exit_first_run() {
   stop_observing(engine_.get(), region_->audit.get());
-  const auto is_it = [&](const auto& each) { return each.expired() || each.lock() == region_; };
-  running_regions.erase(
-      std::remove_if(running_regions.begin(), running_regions.end(), is_it), running_regions.end());
+  // It is the last, unless an exception has left others open.
+  const auto is_it = [&](const auto& each) { return each.lock() == region_; };
+  if (const auto found = std::find_if(running_regions.rbegin(), running_regions.rend(), is_it);
+      found != running_regions.rend()) {
+    running_regions.erase(std::next(found).base());
+  }
+  while (!running_regions.empty() && running_regions.back().expired()) {
+    running_regions.pop_back();
+  }
 }
 
 void RegionRuns::close(bool may_stay) {
