@@ -1,5 +1,7 @@
 """Whole training steps leak nothing from the engine, the recorder, the disk or the arena."""
 
+import os
+
 import pytest
 
 from budget_support import needs_replay
@@ -81,3 +83,60 @@ assert context.stats.bytes_restored > STEPS * large.nbytes
 )
 def test_many_calls_leak_no_reference_or_memory(code, tmp_path):
     run_code(PRELUDE + code, env={"SPILL_DIRECTORY": str(tmp_path)}, timeout=None)
+
+
+EVERY_MODE = """
+import gc, os, torch, torch_storage_ext as tse
+from torch.utils.checkpoint import checkpoint
+from leak_check import mallinfo
+
+torch.set_num_threads(1)
+x, weight = torch.ones(8, 40, requires_grad=True), torch.eye(40)
+
+class Doubles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.large_number = id(h)
+        return h * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+def layer(h):
+    return Doubles.apply(h @ weight).sin()
+
+def nested(h):
+    return checkpoint(layer, h.cos(), use_reentrant=False)
+
+def heap_after(steps, context):
+    for _ in range(steps):
+        with context:
+            h = x.cumsum(0)
+            for _ in range(3):
+                h = (h.tanh() @ weight).sin()
+            loss = checkpoint(nested, layer(h), use_reentrant=False).sin().sum()
+            del h
+        torch.autograd.grad(loss, x)
+    gc.collect()
+    counts = mallinfo().counts
+    return counts[4] + counts[7]
+
+settings = {"min_bytes": 0, "directory": os.environ["SPILL_DIRECTORY"]}
+for context in [
+    tse.ActivationOffloader(**settings),
+    tse.MemoryBudget(None, **settings),
+    tse.MemoryBudget(0, **settings),
+    tse.MemoryBudget(0, offload=False, **settings),
+    tse.MemoryBudget(0, recompute=False, **settings),
+]:
+    before = heap_after(60, context)
+    growth = heap_after(STEPS, context) - before
+    assert growth < 32_000, (context, growth)  # Over 2,000 steps, less than any allocation in each.
+"""
+
+
+def test_many_calls_leak_no_heap_in_any_mode(tmp_path):
+    steps = 2000 if "LEAK_CALLS" in os.environ else 120  # `make leaks` sets it.
+    code = f"STEPS = {steps}\n{EVERY_MODE}"
+    run_code(code, env={"SPILL_DIRECTORY": str(tmp_path)}, timeout=None)
