@@ -137,6 +137,16 @@ class TestSameLossAndGradients:
             for _ in range(2):
                 assert_identical(step(model, both(budget, chunked_mlp(model)), batch), first)
 
+    def test_same_bits_with_a_chunked_loss_and_managed_weights(self, device, tmp_path):
+        model, batch = with_lora(llama(), dropout=0.3).to(device), long_batch(device)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        alone = step(model, both(chunked_loss(model), chunked_mlp(model)), batch)
+        budget = tse.MemoryBudget(0, min_bytes=0, directory=tmp_path)
+        budget.manage(model)
+        for _ in range(2):
+            blocks = both(budget, chunked_loss(model), chunked_mlp(model))
+            assert_identical(step(model, blocks, batch), alone)
+
     def test_short_batch_is_unchanged(self):
         model, batch = with_lora(llama(), dropout=0.3), make_batch(length=5)
         assert_identical(step(model, chunked_mlp(model), batch), step(model, None, batch))

@@ -11,11 +11,12 @@ import importlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 _module: Any = importlib.import_module("torch.utils.checkpoint")
 Opener = Callable[[], AbstractContextManager[object]]
@@ -64,11 +65,13 @@ class _Run(NamedTuple):
             _thread.running_again.pop()
 
 
-def second_run_ends_within(*, saves: int) -> bool:
-    """Whether this is a second run, which torch will stop once it has that many more saves."""
+def second_run_ends_within(inputs: Sequence[Sequence[Tensor]]) -> bool:
+    """Whether this is a second run that torch stops once regions with these inputs have begun."""
     frame: Any = _thread.running_again[-1] if _thread.running_again else None
     if not getattr(frame, "early_stop", False):
         return False
+    # Older torch saves a placeholder with each region's inputs.
+    saves = sum(len(each) + hasattr(frame, "input_saver") for each in inputs)
     done = frame.recomp_counter.get(torch._C._current_graph_task_id(), 0)
     return bool(len(frame.weak_holders) - done <= saves)
 

@@ -53,7 +53,7 @@ def run_in_chunks(module: nn.Module, call: Call, tensors: Sequence[Tensor], coun
 
 
 def _run_as_regions(module: nn.Module, call: Call, chunks: list[tuple[Tensor, ...]]) -> list[Any]:
-    if second_run_ends_within(saves=sum(map(len, chunks))):
+    if second_run_ends_within(chunks):
         # The layer is running again only for these inputs, and torch stops it once it has them all.
         for chunk in chunks:
             checkpoint(lambda *_: None, *chunk, use_reentrant=False)
