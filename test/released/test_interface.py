@@ -117,7 +117,7 @@ def test_the_attributes_that_the_manual_names_in_its_prose_are_there():
 
 
 PAGES = sorted(path.name.partition(".")[0] for path in (FILES / "manual").iterdir())
-PAGES_WITH_TRANSFORMERS = ["report", "trainers"]
+PAGES_WITH_TRANSFORMERS = ["long-context", "report", "trainers"]
 
 
 @pytest.mark.parametrize(

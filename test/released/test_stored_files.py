@@ -109,11 +109,18 @@ def test_a_flattened_state_dict_comes_back_with_its_classes_metadata_and_ties():
     assert tse.alias_groups(state) == [["coded", "tied", "coded_row"], ["left", "right"]]
 
 
-@pytest.mark.parametrize("manager", ["budget", "offloader"])
+@pytest.mark.parametrize(
+    ("version", "manager"),
+    [(1, "budget"), (1, "offloader"), (2, "budget"), (2, "offloader"), (2, "roomy")],
+)
 @pytest.mark.parametrize("made_on", ["cpu", pytest.param("sim", marks=pytest.mark.sim)])
-def test_a_pickled_report_has_its_figures_and_still_prints_and_plots(made_on, manager, tmp_path):
-    report, figures = pickle.loads((FILES / f"reports_{made_on}.pickle").read_bytes())[manager]
-    assert len(figures) == 5
+def test_a_pickled_report_has_its_figures_and_still_prints_and_plots(
+    made_on, version, manager, tmp_path
+):
+    stored = (FILES / f"reports_{version}_{made_on}.pickle").read_bytes()
+    report, figures = pickle.loads(stored)[manager]
+    assert len(figures) == {1: 5, 2: 7}[version]
+    assert ("Largest batch that fits" in str(report)) == (manager == "roomy")
     assert {name: getattr(report, name) for name in figures} == figures
     for fact in (made_on, f"{figures['peak_bytes'] / 2**20:,.1f} MiB", "float32[1024, 256]"):
         assert fact in str(report)

@@ -2,7 +2,7 @@
 
     python test/released/write_files.py COMMIT
 
-Each commit in `WRITERS` introduced version 1 of some formats. Its files were written once, and the
+Each commit in `WRITERS` introduced a version of some formats. Its files were written once, and the
 pickled tensors on torch 2.6, so that every supported torch can read them. A new format version
 gets a new entry. Writing a file again is never the way to make a failing test pass.
 """
@@ -117,7 +117,7 @@ def write_flattened():
     save_file(tensors, FILES / "flattened.safetensors", metadata)
 
 
-def write_reports(device):
+def write_reports(device, version):
     import torch
 
     import torch_storage_ext as tse
@@ -129,10 +129,10 @@ def write_reports(device):
     layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
     model, batch = torch.nn.Sequential(*layers).to(device), torch.randn(1024, 256).to(device)
     reports = {}
-    for name, manager in (
-        ("budget", tse.MemoryBudget(0)),
-        ("offloader", tse.ActivationOffloader()),
-    ):
+    managers = {"budget": tse.MemoryBudget(0), "offloader": tse.ActivationOffloader()}
+    if version >= 2:  # It has the limit, and so says what else fits.
+        managers["roomy"] = tse.MemoryBudget("2GiB")
+    for name, manager in managers.items():
         for _ in range(2):
             with manager:
                 loss = model(batch).square().mean()
@@ -140,18 +140,14 @@ def write_reports(device):
         report = manager.report()
         attributes = {key: value for key, value in vars(report).items() if key[0] != "_"}
         reports[name] = report, attributes
-    (FILES / f"reports_{device}.pickle").write_bytes(pickle.dumps(reports))
+    (FILES / f"reports_{version}_{device}.pickle").write_bytes(pickle.dumps(reports))
 
 
 # Each call runs in a process of its own.
 WRITERS = {
     "c670296": ["write_tensors()", "write_models()", "write_checker_files()"],
-    "8b9e93f": [
-        "write_manual()",
-        "write_flattened()",
-        "write_reports('cpu')",
-        "write_reports('sim')",
-    ],
+    "8b9e93f": ["write_flattened()", "write_reports('cpu', 1)", "write_reports('sim', 1)"],
+    "faed853": ["write_manual()", "write_reports('cpu', 2)", "write_reports('sim', 2)"],
 }
 
 if __name__ == "__main__":
