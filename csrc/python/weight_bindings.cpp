@@ -1,6 +1,7 @@
 // Managed weights and their homes. torch_storage_ext/_C.pyi describes each name.
 #include "bindings.h"
 #include "convert.h"
+#include "offload/cpu/mapped_pages.h"
 #include "offload/weights/file_homes.h"
 #include "offload/weights/pinned_homes.h"
 
@@ -58,7 +59,7 @@ void add_weights(PyObject* module) {
       .def(py::init<c10::Device, const std::vector<size_t>&>())
       .def_property_readonly("planned_bytes", &PinnedHomes::planned_bytes);
   scope.def("file_homes", &offload::make_file_homes);
-  scope.def("absent_weight_bytes", &offload::absent_weight_bytes);
+  scope.def("absent_weight_bytes", [] { return offload::MappedPages::absent_bytes; });
 }
 
 }  // namespace tse::python

@@ -16,6 +16,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -166,6 +167,7 @@ def load():
     indices = range(_device_module.device_count())
     _device_module.default_generators = tuple(map(torch.ops.sim_device.default_generator, indices))
     _compiled_rng.register()
+    _let_parameters_move_in_place()
     # Autograd counts the devices once, when it starts its threads.
     if error := library.sim_drain_autograd_threads():
         raise RuntimeError(
@@ -173,6 +175,19 @@ def load():
         )
     atexit.register(library.sim_drain_autograd_threads)
     _loaded = library
+
+
+@functools.cache
+def _let_parameters_move_in_place():
+    """torch lets `parameter.data` change between the CPU and CUDA, but not for a new backend."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            library.impl(
+                "_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key
+            )
+    return library
 
 
 def _library():

@@ -54,7 +54,7 @@ def _fused(device, layers, scale):
     return fuse(llama.llama(device, layers, scale))
 
 
-def _lora(device, layers, scale, base=llama.llama):
+def with_lora(device, layers, scale, base=llama.llama):
     import peft  # It is slow to import, and most stacks do without it.
 
     rank = max(32 // scale, 1)
@@ -68,8 +68,8 @@ def _lora(device, layers, scale, base=llama.llama):
     return peft.get_peft_model(base(device, layers, scale), config).train()
 
 
-def _qlora(device, layers, scale, base=llama.llama):
-    return pack_base_layers(_lora(device, layers, scale, base))
+def with_qlora(device, layers, scale, base=llama.llama):
+    return pack_base_layers(with_lora(device, layers, scale, base))
 
 
 def _compiled(device, layers, scale):
@@ -91,7 +91,7 @@ def _vocabulary(device, layers, scale):
 
 def llama_8b_with_qlora(device, layers, scale=SCALE):
     """QLoRA and fused kernels, with the real vocabulary. It trains on one sequence at a time."""
-    model = _qlora(device, layers, scale, base=lambda *arguments: fuse(_vocabulary(*arguments)))
+    model = with_qlora(device, layers, scale, base=lambda *arguments: fuse(_vocabulary(*arguments)))
     return Stack(model, 1, 4096 // scale)
 
 
@@ -105,10 +105,10 @@ def _builder(make_model, depth=16, batch=2, length=4096):
 # Each takes `(device, layers=None, scale=SCALE)`, and returns a `Stack`.
 STACKS = {
     "plain": _builder(llama.llama),
-    "lora": _builder(_lora),
+    "lora": _builder(with_lora),
     "fused": _builder(_fused),
-    "qlora": _builder(_qlora),
-    "qlora_fused": _builder(functools.partial(_qlora, base=_fused)),
+    "qlora": _builder(with_qlora),
+    "qlora_fused": _builder(functools.partial(with_qlora, base=_fused)),
     "compiled": _builder(_compiled),
     "experts": _builder(_experts, depth=8, batch=4),
     "long": _builder(llama.llama, depth=8, batch=1, length=32_768),

@@ -1,5 +1,7 @@
 #include "budget_mover.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "offload/base/streams.h"
 #include "offload/cpu/arena.h"
 #include "offload/rebuild/recorder.h"
@@ -43,6 +45,7 @@ BudgetMover::BudgetMover(Parts parts, const PySetup& setup)
       recomputes_(setup.recomputes),
       min_bytes_(setup.min_bytes),
       planner_(traits_of(ledger->device, tier.get())),
+      weights_(journal),
       costs_(ledger->device) {}
 
 void BudgetMover::begin_block() {
@@ -54,13 +57,44 @@ void BudgetMover::begin_block() {
   Mover::begin_block();
 }
 
+void BudgetMover::manage(std::vector<std::shared_ptr<Weight>> weights) {
+  if (weights.empty() && weights_.is_empty()) {
+    return;
+  }
+  weights_.stop_watching();
+  weights_.manage(std::move(weights));
+  if (step_is_open_) {
+    weights_.begin_forward();
+    watch_weights_if_needed();
+  }
+  open_step();  // A pass with no gradients would make no save to open it.
+}
+
+void BudgetMover::watch_weights_if_needed() {
+  if (!weights_.is_empty() && (weights_.must_stream() || planner_.mode() > plan::Mode::kAmple)) {
+    weights_.watch();
+  }
+}
+
+void BudgetMover::end_pass() {
+  Mover::end_pass();
+  weights_.finish_copies();  // The optimizer is about to need the room.
+}
+
 std::optional<Terms> BudgetMover::on_step_begun() {
   outbox_.finish_done();
+  if (!weights_.is_empty()) {
+    weights_.begin_forward();
+    gauge_.restart();
+  }
   costs_.begin_step();
   const size_t used_bytes = gauge_.used_bytes();
   const auto [limit, capacity] = limit_.begin_step(used_bytes);
   const size_t saved_bytes = ledger->bytes(State::kIdle) + outbox_.nbytes();
-  planner_.begin_step({limit, capacity, plan::less_by(used_bytes, saved_bytes)});
+  const auto streamed_bytes =
+      weights_.must_stream() ? std::optional(weights_.facts().resident_bytes) : std::nullopt;
+  planner_.begin_step({limit, capacity, plan::less_by(used_bytes, saved_bytes), streamed_bytes});
+  watch_weights_if_needed();
   planner_.note_link(tier ? tier->seconds_per_byte() : 0);
   planner_.depart(usage());
   offer_units(/*all=*/true);
@@ -120,6 +154,7 @@ void BudgetMover::note_op(OpCall& call) {
   const bool is_forward = compat::backward_pass_id() < 0;
   if (is_forward) {
     open_step();
+    watch_weights_if_needed();  // No call is running now.
   }
   const double seconds = costs_.stop(call);
   planner_.note_op(seconds);
@@ -139,6 +174,50 @@ void BudgetMover::note_op(OpCall& call) {
   costs_.start();
 }
 
+void BudgetMover::note_use(const WeightUse& use) {
+  const bool is_forward = compat::backward_pass_id() < 0;
+  if (is_forward) {
+    open_step();
+  }
+  if (!weights_.is_watching()) {
+    return;
+  }
+  const size_t away_bytes = weights_.note_use(use);
+  // A replay has claimed records, so the planner cannot act until it is over.
+  if (!OwnOps::are_running()) {
+    wanted_weight_bytes_ = away_bytes;
+    const auto forgets_them = c10::make_scope_exit([&] { wanted_weight_bytes_ = 0; });
+    const Phase phase = is_forward ? Phase::kForward : Phase::kBackward;
+    decide({phase, ~use.weights[0]->nbytes, use.input_bytes, use.result_bytes});
+  }
+  for (const auto& weight : use.weights) {
+    if (weights_.can_fetch(*weight)) {
+      if (const auto move = planner_.move_for_use(usage(), weight->nbytes);
+          move.kind == MoveKind::kFetch) {
+        planner_.note_move(move);
+        weights_.fetch(*weight, move.due_seconds);
+      }
+    }
+  }
+  // A copy waits for the stream that starts it, so these start before that waits for its own.
+  prefetch_weights();
+  for (const auto& weight : use.weights) {
+    planner_.note_wait(weights_.take_up(*weight));
+  }
+  depart();
+  costs_.start();
+}
+
+void BudgetMover::prefetch_weights() {
+  for (plan::Move move; (move = planner_.move_for_weights(usage())).kind != MoveKind::kNone;) {
+    const auto weight = weights_.first_away();
+    make(move);
+    if (move.kind == MoveKind::kFetch) {
+      weights_.fetch(*weight, move.due_seconds);
+    }
+  }
+}
+
 void BudgetMover::advance(const std::shared_ptr<Schedule>& schedule, size_t place) {
   schedule_ = schedule;
   schedule->advance_to(place, planner_.expected_nodes());
@@ -156,7 +235,7 @@ void BudgetMover::balance(Phase phase, const Records& wanted) {
   if (ledger->device.is_cpu()) {
     outbox_.finish_done();
   }
-  plan::Demand demand;
+  plan::Demand demand{wanted_weight_bytes_};
   for (const auto& record : with_sources(wanted)) {
     if (record->state() == State::kDropped) {
       const size_t working_bytes = record->rebuilder()->working_bytes() - record->nbytes;
@@ -171,6 +250,9 @@ void BudgetMover::balance(Phase phase, const Records& wanted) {
     offer_units(/*all=*/false);
     make(move = planner_.next_move(usage(), *this, demand));
   } while (move.kind != MoveKind::kNone && move.kind != MoveKind::kStuck);
+  if (phase == Phase::kBetween && ledger->is_empty()) {
+    weights_.finish_copies();  // No backward pass may come to do so.
+  }
   if (ledger->device.is_cpu() && planner_.limit_bytes() > 0) {
     // The arena's free pages are resident too.
     const size_t free_bytes = plan::less_by(planner_.limit_bytes(), gauge_.used_bytes());
@@ -254,7 +336,7 @@ void BudgetMover::make(const plan::Move& move) {
   }
   switch (move.kind) {
     case MoveKind::kNone:
-    case MoveKind::kFetch:  // The schedule starts it.
+    case MoveKind::kFetch:  // Whoever asked starts it.
       return;
     case MoveKind::kStuck:
       return tier ? void() : Journal::note_stuck(*ledger);
@@ -272,6 +354,10 @@ void BudgetMover::make(const plan::Move& move) {
           *ledger->idle().at(move.candidate.unit)->shared_from_this(), move.due_seconds);
     case MoveKind::kDrop:
       return drop(move.candidate.unit);
+    case MoveKind::kEvictWeight:
+      return weights_.evict_last(move.due_seconds);
+    case MoveKind::kFinishOldestWeight:
+      return weights_.finish_oldest_copy();
   }
 }
 

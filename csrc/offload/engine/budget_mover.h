@@ -6,6 +6,7 @@
 #include "offload/plan/planner.h"
 #include "offload/rebuild/program.h"
 #include "offload/rebuild/region.h"
+#include "weight_mover.h"
 
 namespace tse::offload {
 
@@ -18,6 +19,7 @@ class BudgetMover final : public Mover, private plan::Units {
   void note_save(Record* record, size_t nbytes) override;
   void note_op(OpCall& call) override;
   void advance(const std::shared_ptr<Schedule>& schedule, size_t place) override;
+  void end_pass() override;
   double forward_seconds() const override {
     return planner_.forward_seconds();
   }
@@ -26,11 +28,21 @@ class BudgetMover final : public Mover, private plan::Units {
   void note_region_end(const Region& region) {
     planner_.offer(region.number);
   }
+  // As an outermost block begins, with all the weights that are on this device.
+  void manage(std::vector<std::shared_ptr<Weight>> weights);
+  // Just before a call of a block, or of the backward pass that follows it.
+  void note_use(const WeightUse& use);
+  bool is_in_a_step() const {
+    return step_is_open_;
+  }
 
  private:
   std::optional<Terms> on_step_begun() override;
   void on_arrival(const plan::DecisionPoint& point, const plan::Peak& peak) override;
   void balance(Phase phase, const Records& wanted) override;
+  plan::Weights weight_facts() const override {
+    return weights_.facts();
+  }
   void on_departure(const plan::Usage& usage) override {
     planner_.depart(usage);
   }
@@ -46,11 +58,15 @@ class BudgetMover final : public Mover, private plan::Units {
   void make(const plan::Move& move);
   void drop(plan::UnitId number);
   void note_stream();
+  void watch_weights_if_needed();
+  void prefetch_weights();
 
   const PyLimit limit_;
   const bool recomputes_;
   const size_t min_bytes_;
   plan::Planner planner_;
+  WeightMover weights_;
+  size_t wanted_weight_bytes_ = 0;  // At the current decision point.
   Costs costs_;
   DrawCounts draw_counts_;
   std::map<plan::UnitId, std::weak_ptr<Region>> regions_;

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "budget_mover.h"
 #include "offload/cpu/arena.h"
 #include "offload/torch/originals.h"
 #include "offload/torch/stream_watch.h"
@@ -23,6 +24,38 @@ std::shared_ptr<void> Engine::lease_arena() {
   return {nullptr, [](void*) { arena::release(); }};
 }
 
+void Engine::manage(std::vector<std::shared_ptr<Weight>> weights) {
+  for (const auto& weight : weights) {
+    weight->listener = weak_from_this();
+  }
+  std::swap(weights_, weights);
+}
+
+void Engine::hand_out_weights() {
+  if (!setup_->is_budget) {
+    return;
+  }
+  std::unordered_map<c10::Device, std::vector<std::shared_ptr<Weight>>> by_device;
+  for (const auto& weight : weights_) {
+    by_device[weight->device].push_back(weight);
+  }
+  for (const auto& [device, weights] : by_device) {
+    movers.of(device);
+  }
+  for (const auto& mover : movers.all()) {
+    static_cast<BudgetMover&>(*mover).manage(std::move(by_device[mover->ledger->device]));
+  }
+}
+
+void Engine::on_use(const WeightUse& use) {
+  const auto mover = std::static_pointer_cast<BudgetMover>(movers.existing(use.weights[0]->device));
+  // Autograd's threads are in no block. A pass that ends the step has to be known first.
+  if (mover && (compat::backward_pass_id() < 0 ? is_entered() : mover->is_in_a_step() || !passes_.empty())) {
+    current_pass();
+    mover->note_use(use);
+  }
+}
+
 void Engine::enter() {
   auto lease = lease_arena();
   if (innermost_block(this).engine == nullptr) {
@@ -32,6 +65,7 @@ void Engine::enter() {
       mover->begin_block();
     }
     setup_->begin_block();
+    hand_out_weights();
   }
   open_block({this, false, saves_, std::move(lease), watch_streams()});
   ++open_blocks_;

@@ -3,7 +3,7 @@
 
 #include "movers.h"
 #include "offload/observe/observer.h"
-#include "offload/weights/weight.h"
+#include "offload/weights/weight_uses.h"
 #include "packed.h"
 
 namespace tse::offload {
@@ -12,7 +12,7 @@ namespace tse::offload {
 //
 // It has no table of graphs, and keeps none alive. That is why retained graphs, dead branches and
 // several live graphs need no special case. See Note [The GIL is the lock].
-class Engine final : public OpListener, public std::enable_shared_from_this<Engine> {
+class Engine final : public OpListener, public WeightListener, public std::enable_shared_from_this<Engine> {
  public:
   // `setup` is an EngineSetup of offload/_setup.py.
   explicit Engine(py::object setup) : Engine(std::make_shared<const PySetup>(std::move(setup))) {}
@@ -34,9 +34,7 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
 
   // All the weights that the limit covers, in the model's order. They replace those of the last
   // call.
-  void manage(std::vector<std::shared_ptr<Weight>> weights) {
-    std::swap(weights_, weights);
-  }
+  void manage(std::vector<std::shared_ptr<Weight>> weights);
 
   void synchronize();
 
@@ -78,6 +76,8 @@ class Engine final : public OpListener, public std::enable_shared_from_this<Engi
 
   void on_op(OpCall& call) override;
   void on_inner_op(c10::Device device) override;
+  void on_use(const WeightUse& use) override;
+  void hand_out_weights();
 
   void sort(const at::Tensor& tensor, Sorting& sorting);
   void sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, Sorting& sorting);

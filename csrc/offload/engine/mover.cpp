@@ -46,7 +46,7 @@ void Mover::note_save(Record* record, size_t /*nbytes*/) {
 void Mover::decide(const plan::DecisionPoint& point, const Records& wanted, size_t scans) {
   HeldTensor::collect(scans);
   ledger->collect(scans);
-  freed_bytes_at_reading_ = INT64_MIN;
+  moved_at_reading_.first = INT64_MIN;
   const auto reading = take_reading();
   journal->arrive(point.phase, reading);
   on_arrival(point, reading.peak);
@@ -114,12 +114,15 @@ plan::Usage Mover::usage() {
   outbox_.forget_empty();
   const size_t leaving = leaving_bytes();
   const int64_t freed = ledger->freed_bytes() - int64_t(leaving);
-  if (std::exchange(freed_bytes_at_reading_, freed) != freed) {
+  const plan::Weights weights = weight_facts();
+  if (const std::pair moved(freed, weights.resident_bytes);
+      std::exchange(moved_at_reading_, moved) != moved) {
     gauge_.read();
   }
   plan::Usage now{
       gauge_.used_bytes(), gauge_.stranded_bytes(), ledger->resident_bytes(), leaving, freed};
   now.free_buffer_bytes = tier ? tier->free_buffer_bytes() : 0;
+  now.weights = weights;
   now.copy_count = outbox_.entries().size();
   if (const auto* oldest = outbox_.oldest()) {
     now.oldest_copy = {oldest->nbytes, oldest->due_seconds};

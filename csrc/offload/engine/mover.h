@@ -36,7 +36,7 @@ class Mover {
   // These come before and after a read in a backward pass, which is at this place in its order.
   virtual void advance(const std::shared_ptr<Schedule>& schedule, size_t place) = 0;
   void prefetch(Schedule& schedule);
-  void end_pass();
+  virtual void end_pass();
   // Returns when all that may leave has left.
   void synchronize();
 
@@ -56,6 +56,9 @@ class Mover {
   // `peak` is the most that was in use since the mover last acted.
   virtual void on_arrival(const plan::DecisionPoint& /*point*/, const plan::Peak& /*peak*/) {}
   virtual void balance(Phase phase, const Records& wanted) = 0;
+  virtual plan::Weights weight_facts() const {
+    return {};
+  }
   virtual void on_departure(const plan::Usage& /*usage*/) {}
   virtual void on_step_ended(const plan::Peak& /*peak*/) {}
   // Whether to start the prefetch for the use at this place.
@@ -79,7 +82,7 @@ class Mover {
   // The bytes of records that count as away, but whose storages are still in memory.
   size_t leaving_bytes() const;
 
-  int64_t freed_bytes_at_reading_ = 0;
+  std::pair<int64_t, size_t> moved_at_reading_;  // The freed bytes, and the resident weights.
 };
 
 }  // namespace tse::offload

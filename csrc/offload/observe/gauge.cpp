@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "offload/cpu/arena.h"
+#include "offload/cpu/mapped_pages.h"
 
 #ifdef __linux__
 #include <fcntl.h>
@@ -77,13 +78,19 @@ Gauge::Peak Gauge::read_process() {
   if (const double now = now_seconds(); now >= next_look_seconds_) {
     next_look_seconds_ = now + kSecondsBetweenLooks;
     // A new tensor's pages are not resident until they are written, so a look can come out low.
-    const int64_t outside = resident_bytes().value_or(0) - pool.live_bytes - pool.cached_bytes;
+    const int64_t outside = resident_bytes().value_or(0) + int64_t(MappedPages::absent_bytes) -
+                            int64_t(pool.live_bytes + pool.cached_bytes);
     outside_arena_bytes_ = std::max(pool.serving ? outside_arena_bytes_ : 0, outside);
   }
-  const size_t peak =
-      std::max(arena::take_peak_live_bytes(), pool.live_bytes) + outside_arena_bytes_;
+  const size_t away_bytes = MappedPages::absent_bytes - MappedPages::arriving_bytes;
+  const auto with = [&](size_t live_bytes) {
+    return plan::less_by(live_bytes + size_t(outside_arena_bytes_), away_bytes);
+  };
+  // Weights move only after a reading, so the same ones were away at the peak.
+  const size_t peak = with(std::max(arena::take_peak_live_bytes(), pool.live_bytes));
   counts_.failures = pool.failures;
-  used_bytes_ = pool.live_bytes + outside_arena_bytes_;
+  used_bytes_ = with(pool.live_bytes);
+  tensor_bytes_ = pool.live_bytes;
   return {peak, peak, 0, peak};
 }
 
@@ -120,7 +127,7 @@ AllocatorCounts Gauge::read_counts() {
 Gauge::Peak Gauge::read_accelerator() {
   const auto counts = read_counts();
   const auto before = std::exchange(counts_, counts);
-  used_bytes_ = size_t(counts.current_bytes);
+  used_bytes_ = tensor_bytes_ = size_t(counts.current_bytes);
   const int64_t loose = before.current_bytes + counts.total_bytes - before.total_bytes;
   if (counts.peak_bytes > before.peak_bytes) {
     const auto exact = size_t(counts.peak_bytes);

@@ -33,7 +33,7 @@ class Gauge {
     return used_bytes_;
   }
   size_t tensor_bytes() const {
-    return used_bytes_ - outside_arena_bytes_;
+    return tensor_bytes_;
   }
   // What the allocator holds, and is not likely to find a use for.
   size_t stranded_bytes() const {
@@ -54,10 +54,10 @@ class Gauge {
   const std::shared_ptr<const PySetup> setup_;
   bool is_blind_ = false;
   AllocatorCounts counts_{};
-  size_t used_bytes_ = 0;
+  size_t used_bytes_ = 0, tensor_bytes_ = 0;
   Peak peak_;
   size_t overhang_bytes_ = 0, highest_bytes_ = 0;  // The second is since the cache last shrank.
-  int64_t outside_arena_bytes_ = 0;
+  int64_t outside_arena_bytes_ = 0;  // As if no weight were away.
   double next_look_seconds_ = 0;
 };
 

@@ -37,18 +37,6 @@ struct CallContext final : at::ObserverContext {
   Intent outer_intent = Intent::kWrite;
 };
 
-// torch only logs an exception from a callback, so it waits for `rethrow_observer_error`.
-template <typename Body>
-void with_gil_and_errors_deferred(Body body) {
-  const py::gil_scoped_acquire gil;
-  const py::error_scope keeps_the_current_exception;  // That of a custom Function that has failed.
-  try {
-    body();
-  } catch (...) {
-    observed.error = observed.error ? observed.error : std::current_exception();
-  }
-}
-
 // A boxed call shows its caller's whole stack, and TorchScript keeps other values on that.
 c10::ArrayRef<c10::IValue> top_of(c10::ArrayRef<c10::IValue> stack, size_t count) {
   return stack.slice(stack.size() - std::min(count, stack.size()));
@@ -175,11 +163,6 @@ bool only_calls_others(const OpInfo& op, c10::ArrayRef<c10::IValue> inputs) {
   return backend == c10::BackendComponent::InvalidBit ||
          !op.handle.hasKernelForDispatchKey(
              c10::toRuntimePerBackendFunctionalityKey(c10::DispatchKey::Dense, backend));
-}
-
-c10::ArrayRef<c10::IValue> inputs_of(const at::RecordFunction& function, const OpInfo* op) {
-  const c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
-  return op ? top_of(inputs, op->handle.schema().arguments().size()) : inputs;
 }
 
 // An accelerator, if one of the tensors is on one.
@@ -361,6 +344,21 @@ void on_return_in_node(const at::RecordFunction& function, at::ObserverContext* 
 }
 
 }  // namespace
+
+c10::ArrayRef<c10::IValue> inputs_of(const at::RecordFunction& function, const OpInfo* op) {
+  const c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());
+  return op ? top_of(inputs, op->handle.schema().arguments().size()) : inputs;
+}
+
+void with_gil_and_errors_deferred(c10::function_ref<void()> body) {
+  const py::gil_scoped_acquire gil;
+  const py::error_scope keeps_the_current_exception;  // That of a custom Function that has failed.
+  try {
+    body();
+  } catch (...) {
+    observed.error = observed.error ? observed.error : std::current_exception();
+  }
+}
 
 void start_observing(
     const std::shared_ptr<OpListener>& listener, std::shared_ptr<CallAuditor> auditor) {

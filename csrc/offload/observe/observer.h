@@ -5,6 +5,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
 
 #include "value.h"
 
@@ -30,6 +31,8 @@ struct OpInfo {
 
 // The first call with a name must come from the callback of that op. Null outside ATen.
 const OpInfo* describe_op(const at::RecordFunction& call);
+
+c10::ArrayRef<c10::IValue> inputs_of(const at::RecordFunction& function, const OpInfo* op);
 
 // Tells the write watches of what the call declares that it writes. `op` is null outside ATen. The
 // result is false for a call that is no op, such as a custom Function. This needs no GIL.
@@ -110,5 +113,6 @@ std::shared_ptr<OpListener> innermost_listener();
 // An error cannot pass through torch's callbacks. It is kept for the thread that it happened on,
 // which must call this at each save, at each read and at the end of its block.
 void rethrow_observer_error();
+void with_gil_and_errors_deferred(c10::function_ref<void()> body);
 
 }  // namespace tse::offload

@@ -74,5 +74,9 @@ constexpr size_t kMaxChainLength = 32;
 constexpr double kRegionsOfHeadroomToOffloadOne = 3;
 // What the next few nodes of a backward pass read is not evicted, as it would come straight back.
 constexpr size_t kExpectedNodes = 4;
+// This many weights are fetched ahead at any price, as the device would otherwise wait for each.
+constexpr size_t kExpectedWeights = 4;
+// The others leave room for the most that the step has needed over about two layers of backward.
+constexpr size_t kPointsThatReserveRoom = 512;
 
 }  // namespace tse::plan

@@ -44,6 +44,28 @@ struct StepStart {
   std::optional<size_t> limit_bytes;  // As the user stated it. 0 asks for the least memory.
   size_t capacity_bytes = SIZE_MAX;   // The most that the process could have on the device.
   size_t base_bytes = 0;              // In use, less what earlier graphs have saved.
+  // The managed weights among those bytes. Nothing unless the step needs others that are away.
+  std::optional<size_t> streamed_bytes{};
+};
+
+struct CopyOut {
+  size_t nbytes;
+  double due_seconds;  // As the planner gave it when the copy began.
+};
+
+// The managed weights, with an optimizer's state.
+struct Weights {
+  struct One {
+    size_t nbytes;
+    size_t uses_ahead;  // Of other weights, before its own next use.
+    bool is_in_this_pass;
+    bool is_clean;  // Its home has the same bytes, so it is free to drop.
+  };
+
+  size_t resident_bytes = 0, away_bytes = 0, largest_bytes = 0;
+  size_t leaving_bytes = 0;  // A part of the resident ones.
+  std::optional<CopyOut> oldest_copy{};
+  std::optional<One> first_away{}, last_here{};  // By their next use.
 };
 
 // The memory at one moment.
@@ -54,13 +76,9 @@ struct Usage {
   size_t leaving_bytes = 0;             // Still in memory, as their copies are not finished.
   int64_t freed_bytes = 0;              // How much more plain autograd would have in memory.
   size_t free_buffer_bytes = SIZE_MAX;  // How much can be copied out before more has to be pinned.
-
-  struct Copy {
-    size_t nbytes;
-    double due_seconds;  // As the planner gave it when the copy began.
-  };
-  std::optional<Copy> oldest_copy{};
+  std::optional<CopyOut> oldest_copy{};
   size_t copy_count = 0;
+  Weights weights{};
 };
 
 // The most that was in use over some time. An accelerator's allocator may give only bounds on it.
@@ -71,7 +89,8 @@ struct Peak {
   size_t likely_bytes = 0;   // A guess between the first two, for the report.
 };
 
-// A place in the program at which the planner can act: an op, a save or a read.
+// A place in the program at which the planner can act: an op, a save, a read, or the use of a
+// weight.
 struct DecisionPoint {
   Phase phase = Phase::kForward;
   uint64_t name = 0;        // The same for the same op or node, whatever the batch.

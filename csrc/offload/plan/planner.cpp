@@ -10,11 +10,18 @@ using UnitKind = EvictionCost::Kind;
 // What happens ------------------------------------------------------------------------------------
 
 void Planner::begin_step(const StepStart& start) {
-  const size_t capacity = start.capacity_bytes;
+  const size_t capacity = start.capacity_bytes, least_rise_bytes = step_.least_rise_bytes;
   const size_t limit = start.limit_bytes.value_or(share_of(capacity, kDefaultShareOfCapacity));
   step_ = {start, limit > capacity ? share_of(capacity, traits_.usable_share) : limit};
+  size_t& base_bytes = step_.start.base_bytes;
+  base_bytes = less_by(base_bytes, start.streamed_bytes.value_or(0));
+  step_.aim_bytes = step_.limit_bytes;
+  if (0 < step_.limit_bytes && step_.limit_bytes <= base_bytes && !streams()) {  // Rule 11.
+    step_.aim_bytes = base_bytes + least_rise_bytes;
+  }
+  step_.least_mode = streams() ? Mode::kShort : Mode::kAmple;
   rises_.begin_step();
-  steps_.begin_step(start.base_bytes);
+  steps_.begin_step(base_bytes);
   clock_.begin_step();
   point_ = {};
   departed_ = {start.base_bytes};
@@ -31,9 +38,13 @@ void Planner::learn(const Peak& peak) {
     return size_t(std::max<int64_t>(int64_t(nbytes) + departed_.freed_bytes, 0));
   };
   const size_t record_bytes = departed_.resident_bytes + departed_.leaving_bytes;
+  const size_t own_bytes = less_by(peak.nbytes, streams() ? departed_.weights.resident_bytes : 0);
   rises_.learn({rise(peak.nbytes), rise(peak.certain_bytes), rise(peak.loose_bytes)});
-  steps_.note_plain_bytes(plain(peak.nbytes), plain(record_bytes));
-  temporary_bytes_.add(less_by(peak.nbytes, record_bytes));
+  steps_.note_plain_bytes(plain(own_bytes), plain(record_bytes));
+  temporary_bytes_.add(less_by(peak.nbytes, record_bytes + departed_.weights.resident_bytes));
+  bytes_beside_weights_.add(less_by(peak.nbytes, departed_.weights.resident_bytes));
+  step_.least_rise_bytes = std::max(
+      step_.least_rise_bytes, less_by(peak.certain_bytes, record_bytes + step_.start.base_bytes));
   step_.peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
 }
 
@@ -44,13 +55,16 @@ void Planner::arrive(const DecisionPoint& point, const Usage& usage, const Peak&
   rises_.arrive(point);
   const auto known = rises_.recall();
   const size_t most_bytes = share_of(headroom_bytes(), 1 - kAmpleShareOfHeadroom);
-  const bool is_blind = steps_.steps_seen() == 0 && point.phase != Phase::kBackward;
+  const bool has_saves = step_.largest_save_bytes > 0;
+  const bool is_blind = steps_.steps_seen() == 0 && point.phase != Phase::kBackward && has_saves;
   // No guess may be the cause of the first move in a step that has ample headroom.
   const size_t guess_bytes = std::min(
       known && !is_blind ? 0 : rises_.guess_bytes(),
       step_.least_mode == Mode::kAmple ? most_bytes : SIZE_MAX);
   known_rise_bytes_ = known ? known->likely_bytes : point.result_bytes;
-  rise_.likely_bytes = std::max(known_rise_bytes_, guess_bytes);
+  // With no gradients, only the uses of weights are points, and a whole loss may follow a new one.
+  const bool may_be_a_loss = streams() && !known && !has_saves;
+  rise_.likely_bytes = std::max({known_rise_bytes_, guess_bytes, may_be_a_loss * most_bytes});
   const size_t worst_bytes = is_blind ? SIZE_MAX : known ? known->worst_bytes : 0;  // Rule 4.
   rise_.worst_bytes = std::max(rise_.likely_bytes, std::min(worst_bytes, most_bytes));
 }
@@ -67,7 +81,10 @@ void Planner::note_move(const Move& move) {
   } else if (move.kind == Move::Kind::kCopy) {
     step_.copied_bytes += cost.nbytes;
     clock_.note_copy(LinkClock::kOut, cost.nbytes);
-  } else if (move.kind == Move::Kind::kFinishOldestCopy) {
+  } else if (move.kind == Move::Kind::kEvictWeight) {
+    clock_.note_copy(LinkClock::kOut, cost.nbytes);
+  } else if (
+      move.kind == Move::Kind::kFinishOldestCopy || move.kind == Move::Kind::kFinishOldestWeight) {
     clock_.note_wait(move.due_seconds);
   } else if (move.kind == Move::Kind::kFetch) {
     clock_.note_copy(LinkClock::kIn, cost.nbytes);
@@ -87,7 +104,7 @@ void Planner::offer(UnitId unit) {
 // The bound ---------------------------------------------------------------------------------------
 
 size_t Planner::headroom_bytes() const {
-  return less_by(step_.limit_bytes, step_.start.base_bytes);
+  return less_by(step_.aim_bytes, step_.start.base_bytes);
 }
 
 size_t Planner::margin_bytes() const {
@@ -98,7 +115,7 @@ size_t Planner::target_bytes(const Usage& usage) const {
   const size_t card_bytes = share_of(step_.start.capacity_bytes, kReservedShareOfCapacity);
   const size_t hole_bytes = share_of(step_.largest_save_bytes, traits_.holes);
   return std::min(
-      {less_by(step_.limit_bytes, margin_bytes()),
+      {less_by(step_.aim_bytes, step_.aim_bytes == step_.limit_bytes ? margin_bytes() : 0),
        less_by(card_bytes, usage.stranded_bytes + hole_bytes),
        steps_.bound_after_failure().value_or(SIZE_MAX)});
 }
@@ -140,6 +157,11 @@ bool Planner::must_act_before(const Usage& usage, size_t more_bytes) const {
   return usage.used_bytes + more_bytes > (may_pass_target() ? usable_bytes : target_bytes(usage));
 }
 
+// The clock may be off, so a copy gets as long again before the device waits for it.
+bool Planner::is_overdue(const std::optional<CopyOut>& copy) const {
+  return copy && clock_.seconds_until(copy->due_seconds + clock_.copy_seconds(copy->nbytes)) == 0;
+}
+
 Planner::Pressure Planner::pressure(const Usage& usage, Demand demand) const {
   const auto with = [&](size_t rise_bytes) {
     return demand.nbytes + std::max(demand.working_bytes, rise_bytes);
@@ -147,8 +169,12 @@ Planner::Pressure Planner::pressure(const Usage& usage, Demand demand) const {
   if (must_act_before(usage, with(may_pass_target() ? known_rise_bytes_ : rise_.likely_bytes))) {
     return Pressure::kLikely;
   }
-  return usage.used_bytes + with(rise_.worst_bytes) > target_bytes(usage) ? Pressure::kPossible
-                                                                          : Pressure::kNone;
+  const auto& next = usage.weights.first_away;
+  const size_t next_bytes = next && next->uses_ahead < kExpectedWeights ? next->nbytes : 0;
+  const size_t staying_bytes = less_by(usage.used_bytes, usage.weights.leaving_bytes);
+  return staying_bytes + next_bytes + with(rise_.worst_bytes) > target_bytes(usage)
+             ? Pressure::kPossible
+             : Pressure::kNone;
 }
 
 // Prices ------------------------------------------------------------------------------------------
@@ -197,17 +223,19 @@ std::optional<Candidate> Planner::cheapest(
 // Moves -------------------------------------------------------------------------------------------
 
 Move Planner::next_move(const Usage& usage, const Units& units, Demand demand) const {
-  // The clock may be off, so a copy gets as long again before the device waits for it.
-  if (const auto& copy = usage.oldest_copy;
-      copy && clock_.seconds_until(copy->due_seconds + clock_.copy_seconds(copy->nbytes)) == 0) {
-    return {Move::Kind::kFinishOldestCopy, {}, copy->due_seconds};
+  if (is_overdue(usage.oldest_copy)) {
+    return {Move::Kind::kFinishOldestCopy, {}, usage.oldest_copy->due_seconds};
   }
   const Pressure level = pressure(usage, demand);
+  if (const auto& copy = usage.weights.oldest_copy;
+      copy && (is_overdue(copy) || level == Pressure::kLikely)) {
+    return {Move::Kind::kFinishOldestWeight, {}, copy->due_seconds};
+  }
   const bool wants_to_copy = traits_.offloads && point_.phase == Phase::kForward &&
                              (step_.least_mode == Mode::kWaiting ||
-                              step_.copied_bytes + steps_.cheap_bytes() < excess_bytes());
+                              (!streams() && step_.copied_bytes + steps_.cheap_bytes() < excess_bytes()));
   if (traits_.offloads && clock_.seconds_per_byte == 0 &&
-      (wants_to_copy || level != Pressure::kNone)) {
+      (wants_to_copy || streams() || level != Pressure::kNone)) {
     return {Move::Kind::kMeasureLink};
   }
   const Move move = level == Pressure::kNone ? Move{} : relieve(usage, units, level);
@@ -231,8 +259,21 @@ Move Planner::copy_dearest(const Usage& usage, const Units& units, bool is_neede
       Move::Kind::kCopy, *candidate, clock_.due_seconds(LinkClock::kOut, candidate->cost.nbytes)};
 }
 
+Move Planner::evict_weight(const Weights::One& weight) const {
+  const size_t copied_bytes = weight.is_clean ? 0 : weight.nbytes;
+  return {
+      Move::Kind::kEvictWeight,
+      {0, {UnitKind::kReturned, copied_bytes}},
+      clock_.due_seconds(LinkClock::kOut, copied_bytes)};
+}
+
 Move Planner::relieve(const Usage& usage, const Units& units, Pressure level) const {
   const auto to_drop = cheapest(usage, units, level);
+  const auto& weight = usage.weights.last_here;
+  if (streams() && weight && !weight->is_in_this_pass &&  // Rule 9.
+      (!to_drop || *to_drop->price > clock_.seconds_per_byte)) {
+    return evict_weight(*weight);
+  }
   const bool is_needed = !to_drop && level == Pressure::kLikely;  // Rule 2.
   // How long a copy of this size is worth waiting for.
   const auto worth_seconds = [&](size_t nbytes) -> double {
@@ -260,8 +301,10 @@ Move Planner::relieve(const Usage& usage, const Units& units, Pressure level) co
       return copy;
     }
   }
-  return to_drop ? Move{Move::Kind::kDrop, *to_drop}
-                 : Move{is_needed ? Move::Kind::kStuck : Move::Kind::kNone};
+  if (is_needed) {
+    return weight ? evict_weight(*weight) : Move{Move::Kind::kStuck};
+  }
+  return to_drop ? Move{Move::Kind::kDrop, *to_drop} : Move{};
 }
 
 Move Planner::copy_early(const Usage& usage, const Units& units) const {  // Rule 5.
@@ -292,8 +335,8 @@ bool Planner::is_time_for(const Fetch& fetch) const {  // Rule 7.
 
 Move Planner::move_for(const Fetch& fetch, const Usage& usage, const Units& units) const {
   const Move start{Move::Kind::kFetch, {0, {UnitKind::kReturned, fetch.nbytes}}};
-  const size_t temporary_bytes =
-      less_by(usage.used_bytes, usage.resident_bytes + usage.leaving_bytes);
+  const size_t temporary_bytes = less_by(
+      usage.used_bytes, usage.resident_bytes + usage.leaving_bytes + usage.weights.resident_bytes);
   const size_t more_temporary_bytes =
       fetch.is_expected ? 0 : less_by(temporary_bytes_.get(), temporary_bytes);
   const size_t needed_bytes =
@@ -314,6 +357,39 @@ Move Planner::move_for(const Fetch& fetch, const Usage& usage, const Units& unit
     return {Move::Kind::kDrop, *to_drop};
   }
   return must_act_before(usage, needed_bytes) ? Move{} : start;
+}
+
+Move Planner::move_for_weights(const Usage& usage) const {  // Rule 10.
+  const auto &next = usage.weights.first_away, &last = usage.weights.last_here;
+  if (!next) {
+    return {};
+  }
+  const bool is_expected = next->uses_ahead < kExpectedWeights;
+  const size_t beside_bytes = less_by(usage.used_bytes, usage.weights.resident_bytes);
+  const size_t rise_bytes =
+      is_expected ? rise_.likely_bytes
+                  : std::max(rise_.worst_bytes, less_by(bytes_beside_weights_.get(), beside_bytes));
+  const size_t missing_bytes =
+      less_by(usage.used_bytes + rise_bytes + next->nbytes, target_bytes(usage));
+  if (missing_bytes == 0) {
+    return move_for_use(usage, next->nbytes);
+  }
+  // All that the pass is done with will have to go, and the link out is idle meanwhile.
+  if (last && usage.weights.leaving_bytes < usage.weights.away_bytes + missing_bytes &&
+      (!last->is_in_this_pass || (is_expected && last->uses_ahead > next->uses_ahead &&
+                                  usage.weights.leaving_bytes < missing_bytes))) {
+    return evict_weight(*last);
+  }
+  const auto& copy = usage.weights.oldest_copy;
+  return copy && is_expected ? Move{Move::Kind::kFinishOldestWeight, {}, copy->due_seconds} : Move{};
+}
+
+Move Planner::move_for_use(const Usage& usage, size_t nbytes) const {
+  const size_t usable_bytes = share_of(step_.start.capacity_bytes, traits_.usable_share);
+  const Candidate weight{0, {UnitKind::kReturned, nbytes}};
+  return usage.used_bytes + nbytes + point_.result_bytes > usable_bytes
+             ? Move{}
+             : Move{Move::Kind::kFetch, weight, clock_.due_seconds(LinkClock::kIn, nbytes)};
 }
 
 }  // namespace tse::plan

@@ -19,6 +19,11 @@
 // 7. A prefetch starts when the link would otherwise be late, if all that comes before its use fits
 //    beside it. One that is due may drop what is cheaper than waiting for it.
 // 8. After a step has run out of memory, steps of its size keep no region, and have a lower target.
+// 9. A managed weight leaves only if nothing else can. A step that begins with some away *streams*:
+//    it keeps no region, and a weight that the pass is done with has the price of the link.
+// 10. Weights are fetched in the order of their use, as early as there is room, each in the place of
+//    one that the pass is done with. The next few may take the place of any that is needed later.
+// 11. A step that begins above its limit aims at the least peak that the last one could have had.
 #pragma once
 
 #include "link_clock.h"
@@ -46,6 +51,8 @@ struct Move {
     kCopy,
     kFinishOldestCopy,
     kFetch,
+    kEvictWeight,  // The one that is needed last.
+    kFinishOldestWeight,
   };
 
   Kind kind = Kind::kNone;
@@ -76,6 +83,9 @@ class Planner {
   // At a decision point. `peak` is the most that was in use since the last `depart`.
   void arrive(const DecisionPoint& point, const Usage& usage, const Peak& peak);
   void note_move(const Move& move);
+  void note_wait(double until_seconds) {
+    clock_.note_wait(until_seconds);
+  }
   void depart(const Usage& usage) {
     departed_ = usage;
   }
@@ -98,12 +108,16 @@ class Planner {
   bool is_time_for(const Fetch& fetch) const;
   // `kFetch` if the prefetch is to start, `kNone` if it is to wait, or a move that makes room.
   Move move_for(const Fetch& fetch, const Usage& usage, const Units& units) const;
+  // The same for the weight that is needed first of those that are away.
+  Move move_for_weights(const Usage& usage) const;
+  // For a weight that is about to be used: `kFetch`, unless the device cannot hold it.
+  Move move_for_use(const Usage& usage, size_t nbytes) const;
   Mode mode() const;
   bool records_ops() const {
     return mode() >= (point_.phase == Phase::kBackward ? Mode::kWaiting : Mode::kFitting);
   }
   bool keeps_regions() const {
-    return headroom_bytes() > 0 && !steps_.bound_after_failure();
+    return headroom_bytes() > 0 && !steps_.bound_after_failure() && !streams();
   }
   // How many of backward's next nodes have their records protected, beside the current one.
   size_t expected_nodes() const {
@@ -125,6 +139,9 @@ class Planner {
 
   void learn(const Peak& peak);
 
+  bool streams() const {
+    return step_.start.streamed_bytes.has_value();
+  }
   size_t headroom_bytes() const;
   size_t margin_bytes() const;
   size_t target_bytes(const Usage& usage) const;
@@ -133,11 +150,13 @@ class Planner {
   bool paces_checkpointing() const;
   bool may_pass_target() const;
   bool must_act_before(const Usage& usage, size_t more_bytes) const;
+  bool is_overdue(const std::optional<CopyOut>& copy) const;
   Pressure pressure(const Usage& usage, Demand demand) const;
 
   std::optional<Candidate> appraise(UnitId unit, const Usage& usage, const Units& units) const;
   std::optional<Candidate> cheapest(const Usage& usage, const Units& units, Pressure level) const;
   Move copy_dearest(const Usage& usage, const Units& units, bool is_needed) const;
+  Move evict_weight(const Weights::One& weight) const;
   Move relieve(const Usage& usage, const Units& units, Pressure level) const;
   Move copy_early(const Usage& usage, const Units& units) const;
 
@@ -149,10 +168,11 @@ class Planner {
   UnitId newest_unit_ = 0;
   struct {
     StepStart start{};
-    size_t limit_bytes = 0;
+    size_t limit_bytes = 0, aim_bytes = 0;  // They differ only by rule 11.
     Mode least_mode = Mode::kAmple;  // What its moves have shown, whatever the forecast says.
     bool has_regions = false;
     size_t copied_bytes = 0, peak_bytes = 0, largest_save_bytes = 0;
+    size_t least_rise_bytes = 0;  // Had no record been in memory.
   } step_;
 
   // Of the current decision point.
@@ -161,6 +181,7 @@ class Planner {
   RiseForecast::Rise rise_;
   Usage departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.
+  RecentMax<size_t, kPointsThatReserveRoom> bytes_beside_weights_;
 };
 
 }  // namespace tse::plan

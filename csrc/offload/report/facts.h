@@ -34,6 +34,7 @@ struct Interval {
   size_t saved_bytes = 0;   // Saved activations in memory, at its start.
   int64_t freed_bytes = 0;  // How much more plain autograd would have had in memory.
   int64_t held_bytes = 0;   // Tensors at its end that are unsaved, or that others hold too.
+  size_t weight_bytes = 0;  // Managed weights in memory.
 };
 
 // What a budget's step had to work with.
@@ -64,7 +65,10 @@ struct StepFacts {
   bool uses_checkpointing = false;
   double disk_seconds = 0, replay_seconds = 0;
   double forward_seconds = 0;        // Only a budget times its ops.
-  std::shared_ptr<WaitTimer> waits;  // Null unless copies run on a stream of their own.
+  // For activations and for weights. They are null unless copies run on a stream of their own.
+  std::shared_ptr<WaitTimer> waits, weight_waits;
+  size_t fetched_weight_bytes = 0, sent_weight_bytes = 0;
+  double weight_seconds = 0;  // The CPU's, by the clock.
 };
 
 // The fields of `DeviceStep` in offload/_facts.py.

@@ -150,6 +150,29 @@ std::unique_ptr<Listener::Span> Journal::time_wait(size_t copy_bytes) {
   return is_open_ && step_->waits ? step_->waits->time(copy_bytes) : nullptr;
 }
 
+std::unique_ptr<Listener::Span> Journal::time_wait_for_weight(size_t nbytes) {
+  struct ByTheClock final : Span {
+    explicit ByTheClock(std::shared_ptr<StepFacts> of) : step(std::move(of)) {}
+    ~ByTheClock() override {
+      step->weight_seconds += now_seconds() - began_seconds;
+    }
+
+    const std::shared_ptr<StepFacts> step;
+    const double began_seconds = now_seconds();
+  };
+  if (!is_open_ || device_.is_cpu()) {
+    return is_open_ ? std::make_unique<ByTheClock>(step_) : nullptr;
+  }
+  auto& waits = step_->weight_waits;
+  return (waits ? waits : waits = std::make_shared<WaitTimer>(device_, 0))->time(nbytes);
+}
+
+void Journal::note_weight_trip(size_t nbytes, bool is_outward) {
+  if (is_open_) {
+    (is_outward ? step_->sent_weight_bytes : step_->fetched_weight_bytes) += nbytes;
+  }
+}
+
 std::unique_ptr<Listener::Span> Journal::time_rebuild(double estimated_seconds) {
   // What is lost inside a rebuild, to the disk or to the rebuilding of sources, is counted there.
   struct ByTheClock final : Span {

@@ -63,6 +63,8 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   // A save of a region that keeps nothing.
   void note_forgone(size_t nbytes);
   void note_region();
+  void note_weight_trip(size_t nbytes, bool is_outward);
+  std::unique_ptr<Span> time_wait_for_weight(size_t nbytes);
   // Memory is over the limit, and none of the idle records can leave.
   static void note_stuck(const Ledger& ledger);
   void note_read(const Ticket* ticket, bool reader_is_trusted);

@@ -237,10 +237,12 @@ inline void push_saved_tensors_hooks(py::handle pack_hook, py::handle unpack_hoo
 // The callback sees each op and its inputs, on every thread, for as long as anybody holds the
 // result. Calls with the same `lease` share one registration.
 inline std::shared_ptr<void> share_global_callback(
-    std::weak_ptr<void>& lease, at::RecordFunctionCallback callback) {
+    std::weak_ptr<void>& lease,
+    at::RecordFunctionCallback callback,
+    const std::unordered_set<at::RecordScope>& scopes = {at::RecordScope::FUNCTION}) {
   std::shared_ptr<void> held = lease.lock();
   if (!held) {
-    callback.needsInputs(true).scopes({at::RecordScope::FUNCTION});
+    callback.needsInputs(true).scopes(scopes);
     lease = held = std::shared_ptr<at::CallbackHandle>(
         new at::CallbackHandle(at::addGlobalCallback(callback)), [](at::CallbackHandle* handle) {
           at::removeCallback(*handle);

@@ -13,6 +13,7 @@
 
 #include "file_space.h"
 #include "fork_safe_mutex.h"
+#include "offload/cpu/mapped_pages.h"
 
 namespace tse::offload {
 namespace {
@@ -107,8 +108,6 @@ struct FileHome {
     lock.unlock();
   }
 };
-
-size_t absent_bytes_of_weights = 0;
 
 class MappedWeight final : public Weight {
  public:
@@ -220,9 +219,11 @@ class MappedWeight final : public Weight {
   }
 
   void set_place(Place place) {
-    absent_bytes_of_weights -= is_absent() ? pages_.nbytes : 0;
+    MappedPages::absent_bytes -= is_absent() ? pages_.nbytes : 0;
+    MappedPages::arriving_bytes -= place_ == Place::kArriving ? pages_.nbytes : 0;
     place_ = place;
-    absent_bytes_of_weights += is_absent() ? pages_.nbytes : 0;
+    MappedPages::absent_bytes += is_absent() ? pages_.nbytes : 0;
+    MappedPages::arriving_bytes += place_ == Place::kArriving ? pages_.nbytes : 0;
     TORCH_INTERNAL_ASSERT(place != Place::kLeaving && (place == Place::kOnDevice || !file_));
   }
 
@@ -264,10 +265,6 @@ std::shared_ptr<Homes> make_file_homes(int descriptor, AddressRanges private_fil
   return std::make_shared<FileHomes>(descriptor, std::move(private_files));
 }
 
-size_t absent_weight_bytes() {
-  return absent_bytes_of_weights;
-}
-
 }  // namespace tse::offload
 
 #else
@@ -276,10 +273,6 @@ namespace tse::offload {
 
 std::shared_ptr<Homes> make_file_homes(int /*descriptor*/, AddressRanges /*private_files*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, "a budget can manage weights on the CPU only under Linux");
-}
-
-size_t absent_weight_bytes() {
-  return 0;
 }
 
 }  // namespace tse::offload

@@ -23,8 +23,4 @@ namespace tse::offload {
 using AddressRanges = std::vector<std::pair<uintptr_t, uintptr_t>>;
 std::shared_ptr<Homes> make_file_homes(int descriptor, AddressRanges private_files);
 
-// The bytes of the CPU's weights in kAtHome and kArriving, whose pages should not be resident. This
-// and the resident size add up to the same whatever moves.
-size_t absent_weight_bytes();
-
 }  // namespace tse::offload

@@ -3,7 +3,9 @@
 #include <c10/core/StreamGuard.h>
 
 #include "offload/base/streams.h"
+#include "offload/torch/function_contexts.h"
 #include "offload/torch/internals.h"
+#include "storage.h"
 #include "use_hooks.h"
 
 namespace tse::offload {
@@ -235,7 +237,10 @@ void PinnedWeight::before_write() {
 c10::Storage PinnedWeight::movable_storage() const {
   const auto is_other = [](auto thread) { return thread != std::this_thread::get_id(); };
   const bool is_in_use = std::any_of(threads_in_ops_.begin(), threads_in_ops_.end(), is_other);
-  return is_in_use || is_captured_ ? c10::Storage() : live_storage();
+  const auto storage = is_in_use || is_captured_ ? c10::Storage() : live_storage();
+  const bool has_escaped =
+      storage && (address_has_escaped(storage) || a_context_points_into(storage.data(), nbytes));
+  return has_escaped ? c10::Storage() : storage;
 }
 
 void PinnedWeight::add_current_user() {

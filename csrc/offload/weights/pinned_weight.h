@@ -14,6 +14,7 @@
 // 4. A writer waits for a copy that is reading the bytes, and that copy no longer counts.
 // 5. While another thread is inside an op that takes the weight, it does not move.
 // 6. A weight that a graph has captured never moves again.
+// 7. Nor does one while a `ctx` has its address, or once our own `data_ptr` has given that out.
 //
 // None of these blocks the host. Without a write barrier, as before torch 2.13, rule 4 cannot be
 // kept. Then the current stream waits for each copy as it starts, and no copy counts as clean.
@@ -60,7 +61,7 @@ class PinnedWeight final : public Weight {
     c10::Event in, out;
   };
 
-  // Null unless it is alive, and rules 5 and 6 allow a move.
+  // Null unless it is alive, and rules 5 to 7 allow a move.
   c10::Storage movable_storage() const;
   void add_current_user();
   void start_copy(const c10::Storage& storage);

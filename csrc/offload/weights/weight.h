@@ -32,6 +32,8 @@
 
 namespace tse::offload {
 
+class WeightListener;
+
 class Weight : public std::enable_shared_from_this<Weight> {
  public:
   enum class Kind {
@@ -82,6 +84,10 @@ class Weight : public std::enable_shared_from_this<Weight> {
   // after that do so once the write barrier is back. Accelerators only, and from torch 2.13.
   virtual void watch_address() {}
   std::function<void(Weight&)> on_address_taken;
+
+  // See Note [When a weight is in use].
+  std::weak_ptr<WeightListener> listener;
+  int open_uses = 0;
 
   const c10::Device device;
   const size_t nbytes;
