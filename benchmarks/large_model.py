@@ -7,7 +7,7 @@ Checkpointing is on, and times are those of the last step. The peer has all weig
 `streaming` leaves room for a share of the frozen weights, beside what the peer needs for the rest.
 The floor is the longer of the peer's step and two trips of the weights that cannot stay. `cards`
 brings models of full depth from the CPU to a small card, and trains them with AdamW and a chunked
-loss under the default limit. `state` is a full fine-tune with fused AdamW, in 2.5 times its weights.
+loss under the default limit. `state` trains all weights with fused AdamW, in 2.5 times their size.
 """
 
 import argparse

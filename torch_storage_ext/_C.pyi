@@ -149,6 +149,18 @@ class Engine:
     def steps(self, fullest: bool) -> list[dict[str, Any]]:
         """What was measured on each device, in its last finished step or in its fullest."""
 
+class PeakWatch:
+    def __init__(self, engine: Engine, device: torch.device) -> None: ...
+    def read(self) -> list[int] | None:
+        """The two bounds on the peak since the last call, and the last step's limit or 0.
+
+        None if the engine does not serve the device.
+        """
+
+def note_chunked_loss(device: torch.device, growth: float) -> None:
+    """Tells the report of this thread's budget, if it has one. See `Journal` in journal.h."""
+
+def note_chunked_mlp(device: torch.device) -> None: ...
 def keep_hook(tensor: Tensor) -> object:
     """A pack hook whose tensors stay where they are."""
 
@@ -181,9 +193,6 @@ class Region:
     @staticmethod
     def for_this_thread() -> Region | None: ...
     def is_nested(self) -> bool: ...
-    def doubt(self) -> tuple[int, str]:
-        """A cause's number in Note [When a region may stay], or 0, and its op if that is known."""
-
     def save_again(self, tensor: Tensor) -> object:
         """What `unpack_hook` takes."""
 

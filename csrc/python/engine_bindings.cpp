@@ -42,6 +42,32 @@ py::list steps(Engine& engine, bool fullest) {
   return steps;
 }
 
+// The arena is what sees the CPU's peaks, so it serves for as long as this lives.
+struct PeakWatch {
+  PeakWatch(Engine& engine, c10::Device device)
+      : mover(engine.movers.of(device)), lease(device.is_cpu() ? engine.lease_arena() : nullptr) {
+    read();
+  }
+
+  std::optional<std::array<size_t, 3>> read() const {
+    if (!mover) {
+      return std::nullopt;
+    }
+    const plan::Peak peak = mover->take_outer_peak();
+    const auto& step = mover->journal->last_step();
+    return {{peak.certain_bytes, peak.nbytes, step && step->terms ? step->terms->limit_bytes : 0}};
+  }
+
+  const std::shared_ptr<offload::Mover> mover;
+  const std::shared_ptr<void> lease;
+};
+
+std::shared_ptr<offload::Journal> budgets_journal(c10::Device device) {
+  const auto engine = std::static_pointer_cast<Engine>(offload::innermost_listener());
+  const auto mover = engine ? engine->movers.existing(device) : nullptr;
+  return mover ? mover->journal : nullptr;
+}
+
 }  // namespace
 
 void add_engine(PyObject* module) {
@@ -54,6 +80,19 @@ void add_engine(PyObject* module) {
       .def("manage", &Engine::manage)
       .def("steps", &steps)
       .def("pack_hook", &pack_hook);
+  py::class_<PeakWatch>(scope, "PeakWatch", py::module_local())
+      .def(py::init<Engine&, c10::Device>())
+      .def("read", &PeakWatch::read);
+  scope.def("note_chunked_loss", [](c10::Device device, double growth) {
+    if (const auto journal = budgets_journal(device)) {
+      journal->note_chunked_loss(growth);
+    }
+  });
+  scope.def("note_chunked_mlp", [](c10::Device device) {
+    if (const auto journal = budgets_journal(device)) {
+      journal->note_chunked_mlp();
+    }
+  });
   add_functions(
       module,
       {

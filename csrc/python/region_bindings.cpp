@@ -119,11 +119,6 @@ void add_regions(PyObject* module) {
   py::class_<RegionRuns, std::shared_ptr<RegionRuns>>(scope, "Region", py::module_local())
       .def_static("for_this_thread", &RegionRuns::for_this_thread)
       .def("is_nested", &RegionRuns::is_nested)
-      .def(
-          "doubt",
-          [](const RegionRuns& runs) {
-            return std::pair(int(runs.region().doubt().cause), runs.region().doubt().op);
-          })
       .def("save_again", [](RegionRuns& runs, const at::Tensor& tensor) {
         return offload::Packed::to_python(runs.save_again(tensor));
       });

@@ -13,7 +13,7 @@ from torch_storage_ext.integrations._loss.block import Block, cannot_chunk, chun
 from torch_storage_ext.integrations._loss.tiles import only_sized_tiles
 from torch_storage_ext.integrations._mlp.block import chunking_mlps
 from torch_storage_ext.integrations._settings import refuse_unchunkable_settings
-from torch_storage_ext.integrations._trainer import is_wrapped, wrap
+from torch_storage_ext.integrations._trainer import wrap
 
 
 class TrainerChunks:
@@ -24,15 +24,15 @@ class TrainerChunks:
         self.is_on = chunks_loss or chunks_mlp
         self._has_chunked_loss = False
 
-    def wrap_evaluation(self, trainer: Trainer, callback: TrainerCallback) -> None:
-        """No event comes before an evaluation, so this lasts while the trainer has the callback."""
-        if not is_wrapped(trainer, "prediction_step", callback):
-            wrap(trainer, "prediction_step", functools.partial(self._predict, trainer), callback)
+    @contextlib.contextmanager
+    def in_evaluation(self, trainer: Trainer, model: nn.Module) -> Iterator[None]:
+        losses = _chunked_losses(trainer, model) if self.chunks_loss else nullcontext()
+        with self._mlps(trainer), losses:
+            yield
 
     def wrap_training(self, trainer: Trainer, callback: TrainerCallback, undo: ExitStack) -> None:
         refuse_unchunkable_settings(trainer.args, "chunk_loss" if self.chunks_loss else "chunk_mlp")
         self._has_chunked_loss = False
-        self.wrap_evaluation(trainer, callback)  # The callback may have been added late.
         around = functools.partial(self._train, trainer)
         undo.callback(wrap(trainer, "training_step", around, callback))
         if self.chunks_loss:
@@ -47,18 +47,6 @@ class TrainerChunks:
         # GRPO scores what it has generated before it computes the loss.
         with self._mlps(trainer), only_sized_tiles() if self.chunks_loss else nullcontext():
             return step(*args, **kwargs)
-
-    def _predict(
-        self,
-        trainer: Trainer,
-        step: Callable[..., Any],
-        model: nn.Module,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        losses = _chunked_losses(trainer, model) if self.chunks_loss else nullcontext()
-        with self._mlps(trainer), losses:
-            return step(model, *args, **kwargs)
 
     def _mlps(self, trainer: Trainer) -> AbstractContextManager[None]:
         if not self.chunks_mlp:

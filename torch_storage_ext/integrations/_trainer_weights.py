@@ -11,10 +11,7 @@ from torch_storage_ext.offload import MemoryBudget
 
 
 def manage_trainer(trainer: Trainer, budget: MemoryBudget, callback: TrainerCallback) -> None:
-    """No event comes before an evaluation, nor before a checkpoint's optimizer state is loaded.
-
-    So the wrappers last while the trainer has the callback.
-    """
+    """No event comes before a checkpoint's optimizer state is loaded, so the wrapper lasts."""
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         raise refuse_sharding()
 
@@ -29,11 +26,6 @@ def manage_trainer(trainer: Trainer, budget: MemoryBudget, callback: TrainerCall
         manage()
         return optimizer
 
-    def predict(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with budget:
-            return step(*args, **kwargs)
-
     manage()
     if not is_wrapped(trainer, "create_optimizer", callback):
         wrap(trainer, "create_optimizer", create_optimizer, callback)
-        wrap(trainer, "prediction_step", predict, callback)

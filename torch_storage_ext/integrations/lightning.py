@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from torch_storage_ext.integrations._shared import BudgetCallback, refuse_sharding
+from torch_storage_ext.offload._facts import EVALUATION, UPDATE
 
 __all__ = ["MemoryBudgetCallback"]
 
@@ -35,12 +36,16 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
         self._managing.manage(pl_module, device=trainer.strategy.root_device)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._introduce(pl_module, trainer.optimizers)
         # The optimizers have been made, and a checkpoint's state has not been loaded yet.
         if self._managing is not None:
             for optimizer in trainer.optimizers:
                 self._managing.manage(pl_module, optimizer)
 
-    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        self._begin_other_work(EVALUATION, pl_module)
         if self._managing is not None:
             self._close_block()
             self._new_block().open()
@@ -48,6 +53,7 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._managing is not None:
             self._close_block()
+        self._end_other_work()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -60,10 +66,19 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
         self._close_block()
         self._new_block().open()
 
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
+        self._begin_other_work(UPDATE, pl_module)
+
+    def on_before_zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._end_other_work()  # LBFGS is about to run another step.
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._close_block()
+        self._end_other_work()
         if not trainer.barebones and (metrics := self._last_step_metrics()):
             pl_module.log_dict({name: float(value) for name, value in metrics.items()})
 
@@ -73,4 +88,5 @@ class MemoryBudgetCallback(BudgetCallback, Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._other_work = None
         self._close_block()

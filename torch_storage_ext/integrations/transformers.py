@@ -2,12 +2,14 @@
 
 While training lasts, the callback wraps three of the trainer's methods, as Note [Reaching the
 trainer] explains. `training_step` runs inside the budget's block, `_prepare_inputs` steps out of
-that block, and `log` adds the figures.
+that block, and `log` adds the figures. `prediction_step` is measured while the trainer has the
+callback.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -17,10 +19,11 @@ from torch_storage_ext.integrations._loss.block import chunking
 from torch_storage_ext.integrations._mlp.block import chunking_mlps
 from torch_storage_ext.integrations._settings import explain_settings
 from torch_storage_ext.integrations._shared import BudgetCallback, BudgetOrLimit, logger
-from torch_storage_ext.integrations._trainer import calling_trainer, wrap
+from torch_storage_ext.integrations._trainer import calling_trainer, is_wrapped, wrap
 from torch_storage_ext.integrations._trainer_chunks import TrainerChunks
 from torch_storage_ext.integrations._trainer_weights import manage_trainer
 from torch_storage_ext.offload._arguments import flag
+from torch_storage_ext.offload._facts import EVALUATION, UPDATE
 
 __all__ = ["MemoryBudgetCallback", "chunked_loss", "chunked_mlp"]
 
@@ -116,10 +119,10 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self._chunks.is_on:
-            self._chunks.wrap_evaluation(calling_trainer(self), self)
+        trainer = calling_trainer(self)
+        self._wrap_evaluation(trainer)
         if self._managing is not None:
-            manage_trainer(calling_trainer(self), self._managing, self)
+            manage_trainer(trainer, self._managing, self)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -136,6 +139,8 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
                 "threads of their own. Start one process for each GPU, as torchrun does."
             )
         trainer = calling_trainer(self)
+        self._wrap_evaluation(trainer)  # The callback may have been added late.
+        self._introduce(kwargs["model"], [trainer.optimizer])
         if self._chunks.is_on:
             self._chunks.wrap_training(trainer, self, self._wrappers)
         if state.is_world_process_zero:
@@ -144,9 +149,19 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
         self._wrap(trainer, "training_step", self._training_step)
         if self._managing is None:
             self._wrap(trainer, "_prepare_inputs", self._prepare_inputs)
-        else:  # The callback may have been added late. What a trainer generates needs the block.
+        else:  # What a trainer generates needs the block.
             manage_trainer(trainer, self._managing, self)
         self._wrap(trainer, "log", self._log)
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._begin_other_work(UPDATE, kwargs["model"])
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._end_other_work()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -162,6 +177,28 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._wrappers.close()
+
+    def _wrap_evaluation(self, trainer: Trainer) -> None:
+        """No event comes before an evaluation, so this lasts while the trainer has the callback."""
+        if not is_wrapped(trainer, "prediction_step", self):
+            wrap(trainer, "prediction_step", functools.partial(self._predict, trainer), self)
+
+    def _predict(
+        self,
+        trainer: Trainer,
+        step: Callable[..., Any],
+        model: nn.Module,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._begin_other_work(EVALUATION, model)
+        try:
+            with self._managing or nullcontext(), self._chunks.in_evaluation(trainer, model):
+                result = step(model, *args, **kwargs)
+            self._end_other_work()
+            return result
+        finally:
+            self._other_work = None
 
     def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_run_a_step = True

@@ -1,14 +1,17 @@
 """Says what set a step's peak or slowed it, and what to try next."""
 
-import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable
+
+import torch
 
 from torch_storage_ext.offload._arguments import format_bytes
 from torch_storage_ext.offload._facts import (
     BACKWARD,
     BETWEEN,
+    EVALUATION,
     FORWARD,
     KEPT,
     OFFLOADED,
@@ -18,6 +21,7 @@ from torch_storage_ext.offload._facts import (
     is_opaque,
     op_name,
 )
+from torch_storage_ext.offload._second_runs import explain_second_runs
 from torch_storage_ext.offload._segments import REFUSED
 from torch_storage_ext.offload.stats import Reason
 
@@ -32,6 +36,7 @@ _SAVES_IN_HEAD = 3
 # A promise that a step will fit allows for this much error in its least peak.
 _PROMISE_MARGIN = 1.35
 
+_MANAGE = "Pass manage_model=True to MemoryBudgetCallback, or call budget.manage(model, optimizer)."
 ONE_STEP_BUDGETS = (
     "A new MemoryBudget is being made for each step, so every step is a first one, which knows "
     "nothing and is cautious. Make the budget once, before the loop."
@@ -40,40 +45,36 @@ ONE_STEP_BUDGETS = (
 
 def advise(step: DeviceStep) -> list[str]:
     """Returns the most useful notes, if there are any. Each check returns a note or None."""
-    notes = _notes(step, _one_step_budgets, _only_copying, _stranded)
+    second_runs = explain_second_runs(step)
+    notes = _notes(step, _one_step_budgets, _only_copying, _stranded) + second_runs
+    for name, peak in step.other_peaks.items():
+        if 0 < (step.limit_bytes or 0) < peak.certain_bytes:
+            remedy = remedy_between_steps(name, is_managed=step.managed_bytes > 0)
+            notes.append(f"The limit was passed in {name}. {remedy}")
     if step.misses_its_limit:
         return notes + explain_miss(step)
     return notes + (
-        _notes(step, *_CAUSES)
-        or _notes(step, _everything_stayed)
+        _notes(step, *_CAUSES, _weights, _mlp)
+        or ([] if second_runs else _notes(step, _everything_stayed))
         or _notes(step, _outside_the_forward_pass)
     )
 
 
 def explain_miss(step: DeviceStep) -> list[str]:
     """Returns at least one note, each with a cause and a remedy."""
-    return (
-        _notes(step, _state_fills_the_limit)
-        or _notes(step, _could_not_leave, *_CAUSES)
+    return _notes(step, _state_fills_the_limit) or (
+        _notes(step, _could_not_leave, *_CAUSES)
         or _notes(step, _outside_the_forward_pass)
         or [_needed_at_once(step)]
-    )
+    ) + _notes(step, _weights, _mlp)
 
 
-def larger_batch(step: DeviceStep) -> float | None:
-    """How many times this step's batch would fit the limit, or None if that cannot be said.
-
-    All that the step adds is taken to grow with the batch. Gradients do not, so this errs low.
-    """
-    terms = step.terms
-    if not terms or not terms.limit_bytes or step.least_peak_bytes is None or step.misses_its_limit:
-        return None
-    # The least peak is reached by offloading.
-    needed_bytes = step.least_peak_bytes if terms.may_offload else step.peak.peak_bytes
-    if needed_bytes <= step.state_bytes:
-        return None
-    factor = (terms.limit_bytes - step.state_bytes) / (needed_bytes - step.state_bytes)
-    return max(math.floor(10 * factor / _PROMISE_MARGIN) / 10, 1)
+def remedy_between_steps(name: str, *, is_managed: bool) -> str:
+    if name == EVALUATION:
+        return "Give each of its batches fewer tokens, or raise the limit."
+    if is_managed:
+        return "Use a fused optimizer of torch.optim, or raise the limit."
+    return "Pass manage_model=True, which puts the optimizer under the limit too."
 
 
 def _notes(step: DeviceStep, *checks: Callable[[DeviceStep], str | None]) -> list[str]:
@@ -82,7 +83,7 @@ def _notes(step: DeviceStep, *checks: Callable[[DeviceStep], str | None]) -> lis
 
 def _enough(step: DeviceStep) -> str:
     """A limit for a step that has missed its own. With more room a budget evicts later."""
-    return format_bytes(int(step.state_bytes + _PROMISE_MARGIN * step.rise_bytes))
+    return format_bytes(int(step.resting_bytes + _PROMISE_MARGIN * step.rise_bytes))
 
 
 def _is_notable(step: DeviceStep, nbytes: float) -> bool:
@@ -99,17 +100,23 @@ def _only_copying(step: DeviceStep) -> str | None:
     opaque = sum(
         each.nbytes for each in offloaded if is_opaque(each.maker) or is_opaque(each.reader)
     )
+    can_replay = torch.__version__ >= "2.13"
     if (
         not step.terms
         or not step.terms.may_recompute
         or step.uses_checkpointing
-        or opaque <= nbytes / 3
+        or (opaque if can_replay else nbytes) <= nbytes / 3
     ):
         return None
     # Checkpointing would run about that share of the forward pass again.
     again_seconds = step.forward_seconds * nbytes / sum(step.bytes_by_fate)
     if (step.copy_seconds() or 0) + step.disk_seconds <= again_seconds:
         return None
+    if opaque <= nbytes / 3:
+        return (
+            "The step waited for copies, because before torch 2.13 the budget cannot recompute "
+            "single ops. Turn checkpointing on, or upgrade torch."
+        )
     return (
         "The step waited for copies: custom Functions or compiled layers saved "
         f"{format_bytes(opaque)} that the budget cannot recompute by itself. Turn checkpointing "
@@ -120,7 +127,7 @@ def _only_copying(step: DeviceStep) -> str | None:
 def _stranded(step: DeviceStep) -> str | None:
     terms, nbytes = step.terms, step.stranded_bytes
     is_refused = step.expandable_segments == REFUSED
-    if not terms or not is_refused or step.bytes_by_fate[KEPT] == sum(step.bytes_by_fate):
+    if not terms or not is_refused or not step.has_evicted:
         return None
     # It matters only if it took room that the limit would have let the step use.
     if terms.limit_bytes + nbytes <= terms.capacity_bytes or nbytes < 0.05 * terms.capacity_bytes:
@@ -134,10 +141,39 @@ def _stranded(step: DeviceStep) -> str | None:
 def _state_fills_the_limit(step: DeviceStep) -> str | None:
     if step.state_bytes < (step.limit_bytes or 0):
         return None
+    note = f"The limit leaves no room for the step. Raise it to at least {_enough(step)}"
+    if step.managed_bytes or _unmanaged_bytes(step) == 0:
+        return f"{note}, or train fewer parameters."
+    return f"{note}, or let frozen weights and the optimizer's state leave too. {_MANAGE}"
+
+
+def _unmanaged_bytes(step: DeviceStep) -> int | None:
+    """What `manage` could move. Unless it is told, the CPU cannot tell that from Python's own."""
+    if step.census:
+        return 0 if step.managed_bytes else step.census.frozen_bytes + step.census.optimizer_bytes
+    trained_bytes = step.old_gradient_bytes + step.new_gradient_bytes
+    nbytes = step.state_bytes - trained_bytes - step.old_gradient_bytes
+    return None if step.device.type == "cpu" else nbytes * (nbytes > step.state_bytes / 20)
+
+
+def _weights(step: DeviceStep) -> str | None:
+    nbytes = _unmanaged_bytes(step) or 0
+    is_short = step.has_evicted or step.misses_its_limit or step.chunks_mlp
+    share = _NOTABLE_SHARE if step.chunks_mlp else 0.5
+    if not step.terms or not is_short or nbytes <= share * (step.least_peak_bytes or 0):
+        return None
     return (
-        "The limit leaves no room for the step, and a budget moves only activations. Raise it to "
-        f"at least {_enough(step)}, or make the weights and the optimizer's "
-        "state smaller."
+        f"Frozen weights and the optimizer's state take {format_bytes(nbytes)} of the peak, and "
+        f"could leave too. {_MANAGE}"
+    )
+
+
+def _mlp(step: DeviceStep) -> str | None:
+    if not step.chunk_growth or step.chunks_mlp:
+        return None
+    return (
+        "With the loss in chunks, one layer's MLP bounds the length. Pass chunk_mlp=True to "
+        "MemoryBudgetCallback, or in a loop of your own use chunked_mlp(model)."
     )
 
 
@@ -175,9 +211,8 @@ def _needed_at_once(step: DeviceStep) -> str:
             "ops. Keep using this budget, as it leaves room for that in later steps."
         )
     return (
-        f"The tensors that are in use at once{where} do not fit, and no budget can move those. Use "
-        "a smaller batch with gradient accumulation, or raise the limit to "
-        f"{_enough(step)}."
+        f"The tensors that are in use at once{where} do not fit, and no budget can move those. Give "
+        f"each step fewer tokens, or raise the limit to {_enough(step)}."
     )
 
 
@@ -221,7 +256,7 @@ def _held_until(step: DeviceStep, save: int) -> list[int]:
 
 def _logits(step: DeviceStep) -> str | None:
     saves = _saved_by_the_loss(step)
-    if not saves or step.peak.number < saves[0].number - _SAVES_IN_HEAD:
+    if not saves or step.chunk_growth or step.peak.number < saves[0].number - _SAVES_IN_HEAD:
         return None
     nbytes = sum(saved.nbytes for saved in saves)
     # What the model held already, such as a key-value cache, is not the loss's.
@@ -233,6 +268,8 @@ def _logits(step: DeviceStep) -> str | None:
         cause = f"the loss works on {format_bytes(temporary_bytes)} at once"
     else:
         return None
+    if "transformers" not in sys.modules:
+        return f"The logits set the peak: {cause}. Checkpoint the head and the loss in chunks."
     return (
         f"The logits set the peak: {cause}. Pass chunk_loss=True to MemoryBudgetCallback, or in a "
         "loop of your own use chunked_loss(model)."
@@ -297,7 +334,7 @@ def _everything_stayed(step: DeviceStep) -> str | None:
     reasons = Counter[str]()
     for saved in step.storages:
         reasons[saved.reason] += saved.nbytes
-    if step.bytes_by_fate[KEPT] < sum(step.bytes_by_fate) or not reasons:
+    if step.has_evicted or not reasons:
         return None
     [(reason, _)] = reasons.most_common(1)
     remedies = {

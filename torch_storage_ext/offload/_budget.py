@@ -40,8 +40,8 @@ class MemoryBudget(EngineHooks):
         limit: Bounds the total through forward and backward, weights included. That is what each
             accelerator's allocator has handed out, or for a model on the CPU the process's resident
             memory. Give bytes, text such as "20GiB", "1.5 GB" or "512M", or a share of what the
-            device can give, such as "80%". None is nine tenths of that, and 0 asks for the least
-            memory. A step that misses the limit goes on, and draws a warning.
+            device can give, such as "80%". None aims at nine tenths of that, and 0 asks for the
+            least memory. A step that misses the limit goes on, and draws a warning.
         recompute: Whether the budget may choose what is computed again in backward. With False, no
             op is replayed, and checkpointed regions are left to torch.
         offload: Whether activations may go to host memory, or from the CPU to disk.
@@ -101,6 +101,7 @@ class MemoryBudget(EngineHooks):
                 or there is no room for what must leave. The model is then as it was.
         """
         self._weights.manage(self._engine, model, optimizer, device)
+        self._limit.job.add(model, [optimizer])
         return model
 
     @outside_dynamo
@@ -110,12 +111,8 @@ class MemoryBudget(EngineHooks):
 
         update_regions(self._engine)
 
-    def _facts_of_every_step(self) -> dict[str, Any]:
-        limit = self._limit
-        return {
-            "replaced_budgets": limit.replaced,
-            "expandable_segments": limit.expandable_segments,
-        }
+    def _more_facts(self, facts: dict[str, Any]) -> dict[str, Any]:
+        return self._limit.more_facts(facts)
 
     def _make_setup(self, **arguments: Any) -> EngineSetup:
         offload = arguments["offload"]

@@ -6,7 +6,7 @@ The classes mirror the structs in csrc/offload/report/facts.h, which explains ev
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from torch_storage_ext.offload.stats import Reason
 FORWARD, BETWEEN, BACKWARD = range(3)
 PHASE_NAMES = ("the forward pass", "the code between the block and backward", "the backward pass")
 KEPT, OFFLOADED, RECOMPUTED = range(3)
+UPDATE, EVALUATION = "the update", "evaluation"
+_TIMERS = "copy_seconds", "weight_seconds"
 
 
 class SavedStorage(NamedTuple):
@@ -51,6 +53,9 @@ class Interval(NamedTuple):
     saved_bytes: int
     freed_bytes: int
     held_bytes: int
+    weight_bytes: int = 0
+    needed_bytes: int = 0
+    chunk_bytes: int = 0
 
 
 class Terms(NamedTuple):
@@ -60,6 +65,22 @@ class Terms(NamedTuple):
     capacity_bytes: int
     may_offload: bool
     may_recompute: bool
+
+
+class Census(NamedTuple):
+    """The bytes of the model and of the optimizer's state, wherever they are."""
+
+    frozen_bytes: int
+    trained_bytes: int
+    optimizer_bytes: int
+    away_optimizer_bytes: int
+
+
+class OtherPeak(NamedTuple):
+    """The bounds on the peak of an update or an evaluation."""
+
+    certain_bytes: int
+    most_bytes: int
 
 
 @dataclass
@@ -94,6 +115,24 @@ class DeviceStep:
     forward_seconds: float = 0
     replaced_budgets: int = 0
     expandable_segments: str = ""
+    regions: int = 0
+    refused_regions: int = 0
+    second_runs: dict[int, tuple[int, str]] = field(default_factory=dict)
+    state_tensor_bytes: int | None = None
+    other_bytes: int = 0
+    old_gradient_bytes: int = 0
+    new_gradient_bytes: int = 0
+    square_shape: tuple[int, ...] = ()
+    chunk_growth: float = 0
+    chunks_mlp: bool = False
+    managed_bytes: int = 0
+    largest_weight_bytes: int = 0
+    fetched_weight_bytes: int = 0
+    sent_weight_bytes: int = 0
+    weight_seconds: Callable[[], float | None] = float
+    census: Census | None = None
+    other_peaks: dict[str, OtherPeak] = field(default_factory=dict)
+    sharing_processes: int = 1  # Of the CPU's free memory, if the limit is a share of that.
 
     @classmethod
     def from_engine(cls, facts: dict[str, Any]) -> "DeviceStep":
@@ -113,10 +152,11 @@ class DeviceStep:
         return step
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "copy_seconds": self.copy_seconds()}
+        return {**vars(self), **{name: getattr(self, name)() for name in _TIMERS}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, copy_seconds=lambda: state["copy_seconds"])
+        timers = {name: functools.partial(state.get, name) for name in _TIMERS}
+        vars(self).update(vars(DeviceStep(**{**state, **timers})))
 
     @property
     def limit_bytes(self) -> int | None:
@@ -127,13 +167,22 @@ class DeviceStep:
         return 0 < (self.limit_bytes or 0) < self.certain_peak_bytes
 
     @property
+    def has_evicted(self) -> bool:
+        return self.bytes_by_fate[KEPT] < sum(self.bytes_by_fate)
+
+    @property
+    def resting_bytes(self) -> int:
+        """The weights and state that were in memory at the peak."""
+        return self.state_bytes + self.peak.weight_bytes
+
+    @property
     def rise_bytes(self) -> int:
         """The part of the peak that the step itself added."""
-        return self.peak.peak_bytes - self.state_bytes
+        return self.peak.peak_bytes - self.resting_bytes
 
     def split(self, interval: Interval) -> tuple[int, int, int]:
         """Divides the interval's peak into weights and state, saved activations, and the rest."""
-        state = min(self.state_bytes, interval.peak_bytes)
+        state = min(self.state_bytes + interval.weight_bytes, interval.peak_bytes)
         saved = min(interval.saved_bytes, interval.peak_bytes - state)
         return state, saved, interval.peak_bytes - state - saved
 

@@ -50,7 +50,7 @@ class EngineHooks(NativeBlock):
         """Checks the constructor's arguments."""
         raise NotImplementedError
 
-    def _facts_of_every_step(self) -> dict[str, Any]:
+    def _more_facts(self, facts: dict[str, Any]) -> dict[str, Any]:
         """The fields of a `DeviceStep` that the engine does not know."""
         return {}
 
@@ -66,6 +66,11 @@ class EngineHooks(NativeBlock):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
+
+    def _last_figures(self) -> StepReport | None:
+        """The last report, for its attributes alone. It leaves out what takes long to find."""
+        steps = list(map(DeviceStep.from_engine, self._engine.steps(False)))
+        return StepReport(steps) if steps else None
 
     def paused(self) -> AbstractContextManager[None]:
         """A block, on this thread, whose saved tensors stay where they are.
@@ -91,7 +96,7 @@ class EngineHooks(NativeBlock):
             RuntimeError: If no step has finished yet.
         """
         steps = [
-            DeviceStep.from_engine({**facts, **self._facts_of_every_step()})
+            DeviceStep.from_engine({**facts, **self._more_facts(facts)})
             for facts in self._engine.steps(flag("fullest", fullest))
         ]
         if not steps:

@@ -39,7 +39,14 @@ def _draw(axes: "Axes", step: DeviceStep) -> None:
     times = [0.0, *(at.end_seconds * 1e3 for at in step.timeline)]
     layers = zip(*([nbytes / scale for nbytes in step.split(at)] for at in intervals), strict=True)
     axes.stackplot(times, *layers, labels=_LAYERS, colors=_LAYERS.values(), step="pre", linewidth=0)
-    plain = [(at.peak_bytes + at.freed_bytes) / scale for at in intervals]
+    away = [step.managed_bytes - at.weight_bytes for at in intervals]
+    plain = [
+        (at.peak_bytes + at.freed_bytes + n) / scale for at, n in zip(intervals, away, strict=True)
+    ]
+    if any(away):
+        fixed = step.state_bytes / scale
+        tops = [fixed + at.weight_bytes / scale for at in intervals]
+        axes.fill_between(times, fixed, tops, step="pre", color="#8d949b", lw=0, label="managed")
     axes.step(times, plain, where="pre", color="#444444", linewidth=0.8, label="if all were kept")
 
     starts = (at.phase == BACKWARD for at in step.timeline)

@@ -5,7 +5,7 @@ import os
 import textwrap
 from collections import Counter
 
-from torch_storage_ext.offload._advice import advise, larger_batch
+from torch_storage_ext.offload._advice import advise
 from torch_storage_ext.offload._arguments import format_bytes
 from torch_storage_ext.offload._facts import (
     KEPT,
@@ -15,6 +15,7 @@ from torch_storage_ext.offload._facts import (
     DeviceStep,
     op_name,
 )
+from torch_storage_ext.offload._fit import gradient_bytes, is_too_small_to_measure, larger_batch
 from torch_storage_ext.offload._plot import plot_steps
 from torch_storage_ext.offload.stats import Reason
 
@@ -81,18 +82,15 @@ class StepReport:
 
 
 def _describe(step: DeviceStep) -> list[str]:
-    state, saved, rest = step.split(step.peak)
     kept, offloaded, recomputed = step.bytes_by_fate
-    is_cpu = step.device.type == "cpu"
     bound = "" if step.peak_is_exact else " (at most)"
     where = f"in {PHASE_NAMES[step.peak.phase]}"
     if step.peak_op:
         where += f", at {op_name(step.peak_op)}"
     lines = [
         _row(f"Peak on {step.device}{bound}", format_bytes(step.peak.peak_bytes), where),
-        _row("  weights and state", format_bytes(state), "with Python and torch" * is_cpu),
-        _row("  saved activations", format_bytes(saved)),
-        _row("  gradients, temporaries", format_bytes(rest)),
+        *_parts_of_the_peak(step),
+        *_other_peaks(step),
         *_limit(step),
         *[_row("Expandable segments", "", step.expandable_segments)]
         * bool(step.expandable_segments),
@@ -102,10 +100,58 @@ def _describe(step: DeviceStep) -> list[str]:
         _row("  kept", format_bytes(kept)),
         _row("  offloaded", format_bytes(offloaded)),
         _row("  recomputed", format_bytes(recomputed)),
+        *_managed(step),
         *_time_lost(step),
         *_largest_kept(step),
     ]
     return lines + [textwrap.fill(note, _WIDTH) for note in advise(step)]
+
+
+def _parts_of_the_peak(step: DeviceStep) -> list[str]:
+    resting, saved, rest = step.split(step.peak)
+    old = min(step.old_gradient_bytes, resting)
+    moments = zip(step.timeline, gradient_bytes(step), strict=True)
+    new = min(next((n for at, n in moments if at.end_seconds >= step.peak.end_seconds), 0), rest)
+    is_cpu, resting = step.device.type == "cpu", resting - old
+    parts = [("weights and state", resting, "with Python and torch" * is_cpu)]
+    if census := step.census:
+        away_bytes = step.managed_bytes - step.peak.weight_bytes - census.away_optimizer_bytes
+        weights = min(census.frozen_bytes + census.trained_bytes - max(away_bytes, 0), resting)
+        state = min(census.optimizer_bytes - census.away_optimizer_bytes, resting - weights)
+        parts = [
+            ("weights", weights, ""),
+            ("optimizer's state", state, ""),
+            ("Python and torch" if is_cpu else "other state", resting - weights - state, ""),
+        ]
+    parts += [("gradients", old + new, ""), ("saved activations", saved, "")]
+    parts += [("temporaries", rest - new, "")]
+    return [_row(f"  {label}", format_bytes(nbytes), remark) for label, nbytes, remark in parts]
+
+
+def _other_peaks(step: DeviceStep) -> list[str]:
+    return [
+        _row(
+            f"Peak in {name}",
+            format_bytes(peak.most_bytes),
+            "the highest so far" + ", at most" * (peak.certain_bytes < peak.most_bytes),
+        )
+        for name, peak in step.other_peaks.items()
+    ]
+
+
+def _managed(step: DeviceStep) -> list[str]:
+    if not step.managed_bytes:
+        return []
+    resident = [at.weight_bytes for at in step.timeline]
+    lines = [
+        _row("Managed weights and state", format_bytes(step.managed_bytes)),
+        _row("  in memory", format_bytes(min(resident)), f"to {format_bytes(max(resident))}"),
+        _row("  fetched", format_bytes(step.fetched_weight_bytes)),
+        _row("  copied home", format_bytes(step.sent_weight_bytes)),
+    ]
+    if step.census and (nbytes := step.census.away_optimizer_bytes):
+        lines.append(_row("  state at home", format_bytes(nbytes), "goes both ways in each update"))
+    return lines
 
 
 def _limit(step: DeviceStep) -> list[str]:
@@ -114,21 +160,39 @@ def _limit(step: DeviceStep) -> list[str]:
     spare_bytes = step.limit_bytes - step.peak.peak_bytes
     label = "  missed by" if step.misses_its_limit else "  headroom"
     nbytes = -spare_bytes if step.misses_its_limit else max(spare_bytes, 0)
-    return [_row("Limit", format_bytes(step.limit_bytes)), _row(label, format_bytes(nbytes))]
+    remark = ""
+    if step.sharing_processes > 1:
+        remark = (
+            f"as {step.sharing_processes} processes that use this package share the free memory"
+        )
+    return [
+        _row("Limit", format_bytes(step.limit_bytes), remark),
+        _row(label, format_bytes(nbytes)),
+    ]
 
 
 def _least_peak(step: DeviceStep) -> list[str]:
     if step.least_peak_bytes is None:
         return []
     lines = [_row("Least peak", format_bytes(step.least_peak_bytes), "estimated")]
-    if (factor := larger_batch(step)) is not None:
-        remark = (
-            "this one, unless the optimizer has yet to make its state"
-            if step.number == 1
-            else "this one"
-        )
-        lines.append(_row("Largest batch that fits", f"about {factor:,.1f}x", remark))
-    return lines
+    if (factor := larger_batch(step)) is None:
+        return lines
+    if is_too_small_to_measure(step):
+        return [
+            *lines,
+            _row("Largest batch that fits", "unknown", "run a larger step to measure it"),
+        ]
+    remark = "this one" + ", unless the optimizer has yet to make its state" * (step.number == 1)
+    batch = length = f"about {factor:,.1f}x", remark
+    if step.square_shape:
+        length = "unknown", f"a tensor of {list(step.square_shape)} may grow as its square"
+    elif step.state_tensor_bytes is None:
+        length = "unknown", "this report is from an earlier release"
+    return [
+        *lines,
+        _row("Largest batch that fits", *batch),
+        _row("Longest context that fits", *length),
+    ]
 
 
 def _time_lost(step: DeviceStep) -> list[str]:
@@ -142,6 +206,9 @@ def _time_lost(step: DeviceStep) -> list[str]:
             value, method = _time(seconds), "by timed events"
             method += "" if step.timed_every_copy else ", leaving out copies under 0.05 ms"
         lines.append(_row("  waiting for copies", value, method))
+    if step.fetched_weight_bytes and (seconds := step.weight_seconds()) is not None:
+        method = "by the clock" if is_cpu else "by timed events"
+        lines.append(_row("  waiting for weights", _time(seconds), method))
     if is_cpu or step.disk_seconds:
         lines.append(_row("  waiting for the disk", _time(step.disk_seconds), "by the clock"))
     method = "by the clock" if is_cpu else "estimated from the forward pass"

@@ -1,9 +1,12 @@
 #include "backward_pass.h"
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
 #include <map>
 #include <queue>
 
 #include "offload/base/process.h"
+#include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
 namespace {
@@ -79,6 +82,20 @@ BackwardOrder backward_order() {
     });
   }
   return order;
+}
+
+std::pair<size_t, size_t> parameter_gradient_bytes(c10::Device device) {
+  std::pair<size_t, size_t> nbytes;
+  for (const auto* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+    const auto* leaf = node->sequence_nr() == UINT64_MAX
+                           ? dynamic_cast<const torch::autograd::AccumulateGrad*>(node)
+                           : nullptr;
+    if (leaf && is_plain_dense(leaf->variable) && leaf->variable.device() == device &&
+        is_parameter(leaf->variable)) {
+      (leaf->variable.grad().defined() ? nbytes.first : nbytes.second) += leaf->variable.nbytes();
+    }
+  }
+  return nbytes;
 }
 
 void at_end_of_pass(std::function<void(bool)> callback) {

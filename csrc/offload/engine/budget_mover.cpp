@@ -142,7 +142,7 @@ void BudgetMover::note_save(Record* record, size_t nbytes) {
 void BudgetMover::note_region(const std::shared_ptr<Region>& region) {
   open_step();
   planner_.note_region();
-  journal->note_region();
+  journal->note_region(planner_.keeps_regions());
   if (!planner_.keeps_regions()) {
     return region->drop();
   }

@@ -50,7 +50,8 @@ void Engine::hand_out_weights() {
 void Engine::on_use(const WeightUse& use) {
   const auto mover = std::static_pointer_cast<BudgetMover>(movers.existing(use.weights[0]->device));
   // Autograd's threads are in no block. A pass that ends the step has to be known first.
-  if (mover && (compat::backward_pass_id() < 0 ? is_entered() : mover->is_in_a_step() || !passes_.empty())) {
+  if (mover &&
+      (compat::backward_pass_id() < 0 ? is_entered() : mover->is_in_a_step() || !passes_.empty())) {
     current_pass();
     mover->note_use(use);
   }
@@ -129,6 +130,8 @@ std::shared_ptr<Engine::Pass> Engine::current_pass() {
     auto pass = std::make_shared<Pass>(Pass{backward_order(), {}});
     for (const auto& mover : movers.all()) {
       pass->schedules.emplace_back(mover, std::make_shared<Schedule>(mover->ledger, pass->order));
+      const auto [old_bytes, new_bytes] = parameter_gradient_bytes(mover->ledger->device);
+      mover->journal->note_gradients(old_bytes, new_bytes);
     }
     passes_.emplace(id, std::move(pass));
     at_end_of_pass([engine = weak_from_this(), id](bool succeeded) {

@@ -12,7 +12,9 @@ namespace tse::offload {
 //
 // It has no table of graphs, and keeps none alive. That is why retained graphs, dead branches and
 // several live graphs need no special case. See Note [The GIL is the lock].
-class Engine final : public OpListener, public WeightListener, public std::enable_shared_from_this<Engine> {
+class Engine final : public OpListener,
+                     public WeightListener,
+                     public std::enable_shared_from_this<Engine> {
  public:
   // `setup` is an EngineSetup of offload/_setup.py.
   explicit Engine(py::object setup) : Engine(std::make_shared<const PySetup>(std::move(setup))) {}
@@ -37,6 +39,8 @@ class Engine final : public OpListener, public WeightListener, public std::enabl
   void manage(std::vector<std::shared_ptr<Weight>> weights);
 
   void synchronize();
+  // Null unless the CPU's activations are the ones that may leave.
+  std::shared_ptr<void> lease_arena();
 
   // How a save inside a checkpointed region differs from others.
   struct InRegion {
@@ -71,8 +75,6 @@ class Engine final : public OpListener, public WeightListener, public std::enabl
   struct Sorting;
 
   explicit Engine(std::shared_ptr<const PySetup> setup);
-  // Null unless the CPU's activations are the ones that may leave.
-  std::shared_ptr<void> lease_arena();
 
   void on_op(OpCall& call) override;
   void on_inner_op(c10::Device device) override;

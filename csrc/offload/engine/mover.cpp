@@ -30,7 +30,7 @@ void Mover::open_step() {
   auto waits = tier && tier->has_copy_stream()
                    ? std::make_shared<WaitTimer>(ledger->device, tier->seconds_per_byte())
                    : nullptr;
-  journal->begin_step(gauge_.used_bytes(), terms, std::move(waits));
+  journal->begin_step(take_reading(), terms, std::move(waits));
   step_is_open_ = true;
 }
 
@@ -134,7 +134,10 @@ Journal::Reading Mover::take_reading() {
   const plan::Usage now = usage();
   const size_t evictable = now.resident_bytes + now.leaving_bytes - ledger->bytes(State::kShared) -
                            ledger->bytes(State::kFixed);
-  return {now, gauge_.take_peak(), gauge_.tensor_bytes(), ledger->bytes(State::kShared), evictable};
+  // The CPU's gauge counts a tensor whether or not its pages are in memory.
+  const size_t tensor_bytes = plan::less_by(
+      gauge_.tensor_bytes(), ledger->device.is_cpu() ? 0 : now.weights.resident_bytes);
+  return {now, gauge_.take_peak(), tensor_bytes, ledger->bytes(State::kShared), evictable};
 }
 
 }  // namespace tse::offload

@@ -30,6 +30,10 @@ class Mover {
   void sample() {
     gauge_.read();
   }
+  // The peak since the last call, in or between steps. It takes nothing from a step's own peaks.
+  plan::Peak take_outer_peak() {
+    return gauge_.take_outer_peak();
+  }
   // A decision point: measures memory, and lets the subclass act. `wanted` are about to be loaded.
   // `scans` is how many more long-lived storages to look at than usual.
   void decide(const plan::DecisionPoint& point, const Records& wanted = {}, size_t scans = 0);

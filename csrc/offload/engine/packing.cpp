@@ -137,6 +137,7 @@ void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, S
   }
   if (mover) {
     mover->note_save(stays ? nullptr : record.get(), stop - start);
+    mover->journal->note_shape(tensor);
     sorting.tickets.push_back(mover->journal->note_save(
         tensor, storage.nbytes(), record.get(), stays.value_or(Reason::kInUse)));
   }

@@ -48,6 +48,7 @@ std::shared_ptr<Region::Save> RegionRuns::save(const at::Tensor& tensor) {
   } else if (mover && !is_parameter(tensor)) {
     rethrow_observer_error();
     mover->note_save(nullptr, is_plain_dense(tensor) ? tensor.nbytes() : 0);
+    mover->journal->note_shape(tensor);
     mover->journal->note_forgone(region_->forgo(tensor));
   }
   auto save = region_->add(tensor, origin, std::move(kept));
@@ -87,6 +88,7 @@ void RegionRuns::prepare_second_run() {
   saves_again_ = 0;
   if (const auto mover = mover_.lock()) {
     mover->decide({Phase::kBackward, /*name=*/1, region_->nbytes()});
+    mover->journal->note_second_run(int(region_->doubt().cause), region_->doubt().op);
   }
   second_run_ = region_->begin_second_run();
 }

@@ -54,11 +54,20 @@ void Gauge::read() {
   const int64_t reserved_before = counts_.reserved_bytes;
   const Peak since = device_.is_cpu() ? read_process() : read_accelerator();
   note_overhang(counts_.reserved_bytes - reserved_before, since.likely_bytes);
-  peak_ = {
-      std::max(peak_.nbytes, since.nbytes),
-      std::max(peak_.certain_bytes, since.certain_bytes),
-      std::max(peak_.loose_bytes, since.loose_bytes),
-      std::max(peak_.likely_bytes, since.likely_bytes)};
+  for (Peak* peak : {&peak_, &outer_peak_}) {
+    *peak = {
+        std::max(peak->nbytes, since.nbytes),
+        std::max(peak->certain_bytes, since.certain_bytes),
+        std::max(peak->loose_bytes, since.loose_bytes),
+        std::max(peak->likely_bytes, since.likely_bytes)};
+  }
+}
+
+Gauge::Peak Gauge::take_outer_peak() {
+  outside_arena_bytes_ = 0;
+  next_look_seconds_ = 0;
+  read();
+  return std::exchange(outer_peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
 }
 
 // The overhang is how much more the allocator has had to reserve than was ever in use: holes,

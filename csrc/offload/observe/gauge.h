@@ -28,6 +28,9 @@ class Gauge {
     return std::exchange(peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
   }
 
+  // Reads, and gives the peak since the last call of this one, whatever else has been taken.
+  Peak take_outer_peak();
+
   // At the last reading.
   size_t used_bytes() const {
     return used_bytes_;
@@ -55,9 +58,9 @@ class Gauge {
   bool is_blind_ = false;
   AllocatorCounts counts_{};
   size_t used_bytes_ = 0, tensor_bytes_ = 0;
-  Peak peak_;
+  Peak peak_, outer_peak_;
   size_t overhang_bytes_ = 0, highest_bytes_ = 0;  // The second is since the cache last shrank.
-  int64_t outside_arena_bytes_ = 0;  // As if no weight were away.
+  int64_t outside_arena_bytes_ = 0;                // As if no weight were away.
   double next_look_seconds_ = 0;
 };
 

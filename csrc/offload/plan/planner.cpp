@@ -231,9 +231,10 @@ Move Planner::next_move(const Usage& usage, const Units& units, Demand demand) c
       copy && (is_overdue(copy) || level == Pressure::kLikely)) {
     return {Move::Kind::kFinishOldestWeight, {}, copy->due_seconds};
   }
-  const bool wants_to_copy = traits_.offloads && point_.phase == Phase::kForward &&
-                             (step_.least_mode == Mode::kWaiting ||
-                              (!streams() && step_.copied_bytes + steps_.cheap_bytes() < excess_bytes()));
+  const bool wants_to_copy =
+      traits_.offloads && point_.phase == Phase::kForward &&
+      (step_.least_mode == Mode::kWaiting ||
+       (!streams() && step_.copied_bytes + steps_.cheap_bytes() < excess_bytes()));
   if (traits_.offloads && clock_.seconds_per_byte == 0 &&
       (wants_to_copy || streams() || level != Pressure::kNone)) {
     return {Move::Kind::kMeasureLink};
@@ -270,7 +271,7 @@ Move Planner::evict_weight(const Weights::One& weight) const {
 Move Planner::relieve(const Usage& usage, const Units& units, Pressure level) const {
   const auto to_drop = cheapest(usage, units, level);
   const auto& weight = usage.weights.last_here;
-  if (streams() && weight && !weight->is_in_this_pass &&  // Rule 9.
+  if (streams() && weight && weight->uses_ahead >= kExpectedWeights &&  // Rule 9.
       (!to_drop || *to_drop->price > clock_.seconds_per_byte)) {
     return evict_weight(*weight);
   }
@@ -381,7 +382,8 @@ Move Planner::move_for_weights(const Usage& usage) const {  // Rule 10.
     return evict_weight(*last);
   }
   const auto& copy = usage.weights.oldest_copy;
-  return copy && is_expected ? Move{Move::Kind::kFinishOldestWeight, {}, copy->due_seconds} : Move{};
+  return copy && is_expected ? Move{Move::Kind::kFinishOldestWeight, {}, copy->due_seconds}
+                             : Move{};
 }
 
 Move Planner::move_for_use(const Usage& usage, size_t nbytes) const {

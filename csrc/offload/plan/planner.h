@@ -20,8 +20,8 @@
 //    beside it. One that is due may drop what is cheaper than waiting for it.
 // 8. After a step has run out of memory, steps of its size keep no region, and have a lower target.
 // 9. A managed weight leaves only if nothing else can. A step that begins with some away *streams*:
-//    it keeps no region, and a weight that the pass is done with has the price of the link.
-// 10. Weights are fetched in the order of their use, as early as there is room, each in the place of
+//    it keeps no region, and all weights but the next few have the price of the link.
+// 10. Weights are fetched in the order of their use, as soon as there is room, or in the place of
 //    one that the pass is done with. The next few may take the place of any that is needed later.
 // 11. A step that begins above its limit aims at the least peak that the last one could have had.
 #pragma once

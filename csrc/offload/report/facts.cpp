@@ -6,11 +6,15 @@
 namespace tse::offload {
 namespace {
 
+py::tuple describe(const c10::DimVector& shape) {
+  return py::tuple(py::cast(std::vector(shape.begin(), shape.end())));
+}
+
 py::tuple describe(const SavedStorage& saved) {
   return py::make_tuple(
       saved.number,
       saved.nbytes,
-      py::tuple(py::cast(std::vector(saved.shape.begin(), saved.shape.end()))),
+      describe(saved.shape),
       py::handle(reinterpret_cast<PyObject*>(torch::getTHPDtype(saved.dtype))),
       Stats::name_of(saved.reason),
       saved.maker ? saved.maker : "",
@@ -28,7 +32,10 @@ py::tuple describe(const Interval& interval) {
       interval.peak_bytes,
       interval.saved_bytes,
       interval.freed_bytes,
-      interval.held_bytes);
+      interval.held_bytes,
+      interval.weight_bytes,
+      interval.needed_bytes,
+      interval.chunk_bytes);
 }
 
 py::object describe(const Terms& terms) {
@@ -46,6 +53,10 @@ py::dict describe_step(c10::Device device, const StepFacts& step) {
   }
   for (const auto& interval : step.timeline) {
     timeline.append(describe(interval));
+  }
+  py::dict second_runs;
+  for (const auto& [cause, runs] : step.second_runs) {
+    second_runs[py::int_(cause)] = py::make_tuple(runs.count, runs.op);
   }
   return py::dict(
       "device"_a = device,
@@ -68,6 +79,24 @@ py::dict describe_step(c10::Device device, const StepFacts& step) {
       "storages"_a = storages,
       "timeline"_a = timeline,
       "uses_checkpointing"_a = step.uses_checkpointing,
+      "regions"_a = step.regions,
+      "refused_regions"_a = step.refused_regions,
+      "second_runs"_a = second_runs,
+      "state_tensor_bytes"_a = step.state_tensor_bytes,
+      "other_bytes"_a = step.other_bytes,
+      "old_gradient_bytes"_a = step.old_gradient_bytes,
+      "new_gradient_bytes"_a = step.new_gradient_bytes,
+      "square_shape"_a = describe(step.square_shape),
+      "chunk_growth"_a = step.chunk_growth,
+      "chunks_mlp"_a = step.chunks_mlp,
+      "managed_bytes"_a = step.managed_bytes,
+      "largest_weight_bytes"_a = step.largest_weight_bytes,
+      "fetched_weight_bytes"_a = step.fetched_weight_bytes,
+      "sent_weight_bytes"_a = step.sent_weight_bytes,
+      "weight_seconds"_a = make_callable(
+          [waits = step.weight_waits, seconds = step.weight_seconds](auto /*arguments*/) {
+            return py::cast(waits ? waits->seconds() : std::optional(seconds));
+          }),
       "disk_seconds"_a = step.disk_seconds,
       "replay_seconds"_a = step.replay_seconds,
       "timed_every_copy"_a = step.waits && step.waits->is_complete,

@@ -1,6 +1,8 @@
 // The facts of one device's training step, for `report()`.
 #pragma once
 
+#include <map>
+
 #include "offload/base/python_side.h"
 #include "offload/plan/facts.h"
 #include "wait_timer.h"
@@ -31,10 +33,18 @@ struct Interval {
   Phase phase = Phase::kForward;
   size_t number = 0;  // Of the storage that was last saved or read.
   size_t peak_bytes = 0;
-  size_t saved_bytes = 0;   // Saved activations in memory, at its start.
-  int64_t freed_bytes = 0;  // How much more plain autograd would have had in memory.
-  int64_t held_bytes = 0;   // Tensors at its end that are unsaved, or that others hold too.
-  size_t weight_bytes = 0;  // Managed weights in memory.
+  size_t saved_bytes = 0;    // Saved activations in memory, at its start.
+  int64_t freed_bytes = 0;   // How much more plain autograd would have had in memory.
+  int64_t held_bytes = 0;    // Tensors at its end that are unsaved, or that others hold too.
+  size_t weight_bytes = 0;   // Managed weights in memory.
+  int64_t needed_bytes = 0;  // The tensors at its peak that could not have been out of memory.
+  int64_t chunk_bytes = 0;   // The part of those that a chunked loss made during it.
+};
+
+// Regions that ran again for one reason.
+struct SecondRuns {
+  size_t count = 0;
+  std::string op;  // The first that gave cause, where that is known.
 };
 
 // What a budget's step had to work with.
@@ -52,9 +62,14 @@ struct StepFacts {
   size_t stranded_bytes = 0;   // When the allocator held the most that it could not give back.
   std::optional<Terms> terms;  // An offloader has none.
   int64_t number = 0;          // The first step is 1.
-  // The least memory that was not saved activations. A step is first noticed at a save, and by then
-  // a compiled model has run its whole forward pass, so the memory then can be far too high.
+  // The least memory that was neither saved activations nor managed weights. A step is first
+  // noticed at a save, and by then a compiled model has run its whole forward pass, so the memory
+  // then can be far too high.
   size_t state_bytes = 0;
+  // The tensors among that, and the most that was ever neither a tensor nor a managed weight.
+  int64_t state_tensor_bytes = INT64_MAX, other_bytes = INT64_MIN;
+  // The parameters' gradients that the step began with, and those that it made.
+  size_t old_gradient_bytes = 0, new_gradient_bytes = 0;
   Interval peak;
   std::string peak_op;
   std::array<size_t, 3> bytes_by_fate{};
@@ -63,10 +78,17 @@ struct StepFacts {
   std::vector<std::shared_ptr<SavedStorage>> storages;  // All of them, or else the largest.
   std::vector<Interval> timeline;                       // Neighbours are merged if need be.
   bool uses_checkpointing = false;
+  size_t regions = 0, refused_regions = 0;  // The second were not kept from their start.
+  std::map<int, SecondRuns> second_runs;    // By `Doubt::Cause`.
+  // The shape of the largest save that may grow as the square of the length, like attention's mask.
+  c10::DimVector square_shape;
+  double chunk_growth = 0;  // How many times larger the loss's chunks can get. 0 if it has none.
+  bool chunks_mlp = false;
   double disk_seconds = 0, replay_seconds = 0;
-  double forward_seconds = 0;        // Only a budget times its ops.
+  double forward_seconds = 0;  // Only a budget times its ops.
   // For activations and for weights. They are null unless copies run on a stream of their own.
   std::shared_ptr<WaitTimer> waits, weight_waits;
+  size_t managed_bytes = 0, largest_weight_bytes = 0;
   size_t fetched_weight_bytes = 0, sent_weight_bytes = 0;
   double weight_seconds = 0;  // The CPU's, by the clock.
 };

@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "offload/torch/raw_tensors.h"
+
 namespace tse::offload {
 namespace {
 
@@ -34,6 +36,9 @@ Interval merged(const Interval& first, const Interval& second) {
   Interval both = first.peak_bytes >= second.peak_bytes ? first : second;
   both.end_seconds = second.end_seconds;
   both.held_bytes = std::min(first.held_bytes, second.held_bytes);
+  const Interval& neediest = first.needed_bytes >= second.needed_bytes ? first : second;
+  both.needed_bytes = neediest.needed_bytes;
+  both.chunk_bytes = neediest.chunk_bytes;
   return both;
 }
 
@@ -196,17 +201,23 @@ std::unique_ptr<Listener::Span> Journal::time_rebuild(double estimated_seconds) 
 }
 
 void Journal::begin_step(
-    size_t base_bytes, std::optional<Terms> terms, std::shared_ptr<WaitTimer> waits) {
+    const Reading& reading, std::optional<Terms> terms, std::shared_ptr<WaitTimer> waits) {
   disk_seconds_before_ = stats_.stall_seconds();
   failed_bytes_before_ = stats_.failed_write_bytes();
   step_ = std::make_shared<StepFacts>();
-  step_->state_bytes = base_bytes;
+  const plan::Weights& weights = reading.usage.weights;
+  step_->state_bytes = minus(reading.usage.used_bytes, weights.resident_bytes);
+  step_->state_tensor_bytes = int64_t(tensor_bytes_ = reading.tensor_bytes);
+  step_->managed_bytes = weights.resident_bytes + weights.away_bytes;
+  step_->largest_weight_bytes = weights.largest_bytes;
   step_->terms = terms;
   step_->waits = std::move(waits);
   step_->number = ++step_number_;
   is_open_ = true;
   began_seconds_ = now_seconds();
   interval_ = {};
+  interval_.weight_bytes = weights.resident_bytes;
+  loss_after_.reset();
   evictable_bytes_ = 0;
   node_ = nullptr;
   intervals_ = 0;
@@ -220,7 +231,7 @@ void Journal::end_step(const Reading& reading, double forward_seconds) {
     last_step_ = nullptr;  // The step ran on other devices.
     return;
   }
-  note_peak(reading.peak, interval_.freed_bytes, evictable_bytes_);
+  note_peak(reading);
   end_interval();
   is_open_ = false;
   step_->disk_seconds = std::max(stalled - disk_seconds_before_, 0.0);
@@ -308,9 +319,53 @@ void Journal::note_forgone(size_t nbytes) {
   }
 }
 
-void Journal::note_region() {
+void Journal::note_shape(const at::Tensor& tensor) {
+  if (!is_open_ || !is_plain_dense(tensor) || tensor.dim() < 3 ||
+      tensor.size(-1) != tensor.size(-2) || is_parameter(tensor)) {
+    return;
+  }
+  // A batch of hidden states may be square by chance.
+  const char* maker = maker_of(tensor);
+  auto& shape = step_->square_shape;
+  if ((tensor.dim() > 3 || (maker != nullptr && std::strstr(maker, "Softmax") != nullptr)) &&
+      tensor.size(-1) > (shape.empty() ? 1 : shape.back())) {
+    shape.assign(tensor.sizes().begin(), tensor.sizes().end());
+  }
+}
+
+void Journal::note_region(bool is_kept) {
   if (is_open_) {
     step_->uses_checkpointing = true;
+    ++step_->regions;
+    step_->refused_regions += !is_kept;
+  }
+}
+
+void Journal::note_second_run(int cause, const std::string& op) {
+  if (is_open_) {
+    ++step_->second_runs.try_emplace(cause, SecondRuns{0, op}).first->second.count;
+  }
+}
+
+void Journal::note_gradients(size_t old_bytes, size_t new_bytes) {
+  if (is_open_) {
+    // A later pass of the step finds what an earlier one has made.
+    step_->old_gradient_bytes =
+        std::max(step_->old_gradient_bytes, minus(old_bytes, step_->new_gradient_bytes));
+    step_->new_gradient_bytes += new_bytes;
+  }
+}
+
+void Journal::note_chunked_loss(double growth) {
+  if (is_open_) {
+    step_->chunk_growth = std::max(step_->chunk_growth, growth);
+    loss_after_ = loss_after_.value_or(step_->count);
+  }
+}
+
+void Journal::note_chunked_mlp() {
+  if (is_open_) {
+    step_->chunks_mlp = true;
   }
 }
 
@@ -325,6 +380,7 @@ void Journal::note_read(const Ticket* ticket, bool reader_is_trusted) {
   }
   if (auto* saved = ticket != nullptr ? ticket->entry() : nullptr) {
     interval_.number = saved->number;
+    loss_after_ = saved->number < loss_after_ ? std::nullopt : loss_after_;
     saved->reader = node_;
     saved->reader_number = node->sequence_nr();
   }
@@ -340,15 +396,11 @@ void Journal::arrive(Phase phase, const Reading& reading) {
     return;
   }
   const plan::Usage& usage = reading.usage;
-  const size_t resident = usage.resident_bytes + unrecorded_bytes_;
   if (phase != Phase::kBackward) {
-    const size_t activations = minus(resident, outside_bytes_);
-    step_->state_bytes = std::min(step_->state_bytes, minus(usage.used_bytes, activations));
+    note_state(reading);
   }
-  interval_.held_bytes = int64_t(reading.tensor_bytes + reading.shared_bytes) -
-                         int64_t(resident + usage.leaving_bytes + outside_bytes_);
   step_->stranded_bytes = std::max(step_->stranded_bytes, usage.stranded_bytes);
-  note_peak(reading.peak, interval_.freed_bytes, evictable_bytes_);
+  note_peak(reading);
   end_interval();
   interval_.phase = phase;
   if (phase == Phase::kBetween) {
@@ -366,17 +418,46 @@ void Journal::depart(const Reading& reading) {
   interval_.saved_bytes =
       minus(usage.resident_bytes + usage.leaving_bytes + unrecorded_bytes_, outside_bytes_);
   interval_.freed_bytes = usage.freed_bytes;
+  interval_.weight_bytes = usage.weights.resident_bytes;
   evictable_bytes_ = reading.evictable_bytes;
+  tensor_bytes_ = reading.tensor_bytes;
 }
 
-void Journal::note_peak(const Gauge::Peak& peak, int64_t freed_bytes, size_t evictable_bytes) {
+void Journal::note_state(const Reading& reading) {
+  const plan::Usage& usage = reading.usage;
+  const size_t activations = minus(usage.resident_bytes + unrecorded_bytes_, outside_bytes_);
+  step_->state_bytes = std::min(
+      step_->state_bytes, minus(usage.used_bytes, activations + usage.weights.resident_bytes));
+  // The CPU's smallest tensors are not counted as such, so only records may be taken away.
+  const size_t record_bytes = minus(usage.resident_bytes, outside_bytes_);
+  step_->state_tensor_bytes =
+      std::min(step_->state_tensor_bytes, int64_t(minus(reading.tensor_bytes, record_bytes)));
+}
+
+void Journal::note_peak(const Reading& reading) {
   StepFacts& step = *step_;
+  const Gauge::Peak& peak = reading.peak;
+  const plan::Weights& weights = reading.usage.weights;
+  const size_t saved_bytes =
+      reading.usage.resident_bytes + reading.usage.leaving_bytes + unrecorded_bytes_;
+  interval_.held_bytes =
+      int64_t(reading.tensor_bytes + reading.shared_bytes) - int64_t(saved_bytes + outside_bytes_);
   interval_.peak_bytes = std::max(interval_.peak_bytes, peak.nbytes);
   step.certain_peak_bytes = std::max(step.certain_peak_bytes, peak.certain_bytes);
-  step.plain_peak_bytes =
-      size_t(std::max(int64_t(step.plain_peak_bytes), int64_t(peak.nbytes) + freed_bytes));
+  step.plain_peak_bytes = size_t(
+      std::max(
+          int64_t(step.plain_peak_bytes),
+          int64_t(peak.nbytes + weights.away_bytes) + interval_.freed_bytes));
+  const size_t movable_bytes = minus(weights.resident_bytes, weights.largest_bytes);
   step.least_peak_bytes =
-      std::max(step.least_peak_bytes, minus(peak.likely_bytes, evictable_bytes));
+      std::max(step.least_peak_bytes, minus(peak.likely_bytes, evictable_bytes_ + movable_bytes));
+
+  const int64_t untracked_bytes = int64_t(reading.usage.used_bytes) - int64_t(reading.tensor_bytes);
+  const int64_t peak_tensor_bytes = int64_t(peak.likely_bytes) - untracked_bytes;
+  step.other_bytes = std::max(step.other_bytes, untracked_bytes - int64_t(weights.resident_bytes));
+  interval_.needed_bytes = peak_tensor_bytes - int64_t(evictable_bytes_);
+  interval_.chunk_bytes =
+      loss_after_ ? std::max<int64_t>(peak_tensor_bytes - int64_t(tensor_bytes_), 0) : 0;
 }
 
 void Journal::end_interval() {

@@ -42,7 +42,7 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   struct Reading {
     plan::Usage usage;
     Gauge::Peak peak;
-    size_t tensor_bytes;
+    size_t tensor_bytes;     // It stays the same when a managed weight moves.
     size_t shared_bytes;     // Of the records that others hold too.
     size_t evictable_bytes;  // What could be out of memory by now.
   };
@@ -52,7 +52,8 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
       : device_(device), stats_(std::move(stats)), idle_reason_(idle_reason) {}
 
   // `waits` is null unless copies run on a stream of their own.
-  void begin_step(size_t base_bytes, std::optional<Terms> terms, std::shared_ptr<WaitTimer> waits);
+  void begin_step(
+      const Reading& reading, std::optional<Terms> terms, std::shared_ptr<WaitTimer> waits);
   void end_step(const Reading& reading, double forward_seconds);
 
   // Counts a save of the record in the stats of the manager that first saved it.
@@ -62,7 +63,14 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
       const at::Tensor& tensor, size_t nbytes, Record* record, Reason reason);
   // A save of a region that keeps nothing.
   void note_forgone(size_t nbytes);
-  void note_region();
+  // Of every save, with or without a ticket.
+  void note_shape(const at::Tensor& tensor);
+  void note_region(bool is_kept);
+  void note_second_run(int cause, const std::string& op);
+  void note_gradients(size_t old_bytes, size_t new_bytes);
+  // A chunked loss begins, whose chunks could grow so many times with the batch.
+  void note_chunked_loss(double growth);
+  void note_chunked_mlp();
   void note_weight_trip(size_t nbytes, bool is_outward);
   std::unique_ptr<Span> time_wait_for_weight(size_t nbytes);
   // Memory is over the limit, and none of the idle records can leave.
@@ -102,7 +110,8 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
 
   std::shared_ptr<Ticket> ticket_for(const at::Tensor& tensor, size_t nbytes, Record* record);
   void add_entry(Ticket& ticket, const at::Tensor& tensor, Reason reason);
-  void note_peak(const Gauge::Peak& peak, int64_t freed_bytes, size_t evictable_bytes);
+  void note_state(const Reading& reading);
+  void note_peak(const Reading& reading);
   void end_interval();
 
   const c10::Device device_;
@@ -116,7 +125,9 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   int64_t failed_bytes_before_ = 0;
 
   Interval interval_;
-  size_t evictable_bytes_ = 0;  // At its start.
+  size_t evictable_bytes_ = 0, tensor_bytes_ = 0;  // At its start.
+  // While a chunked loss runs, forward or backward: how many storages were saved before it.
+  std::optional<size_t> loss_after_;
   const char* op_ = nullptr;
   const char* node_ = nullptr;  // It made what was last saved, or is reading in backward.
   size_t intervals_ = 0, intervals_per_point_ = 1;

@@ -8,8 +8,9 @@
 
 namespace tse::offload {
 
-// It expects each pass to use the weights as the last such pass did. The first forward pass is taken
-// to follow the model's order, and the first backward pass to reverse it. Only speed rests on that.
+// It expects each pass to use the weights as the last such pass did. The first forward pass is
+// taken to follow the model's order, and the first backward pass to reverse it. Only speed rests on
+// that.
 class WeightSchedule {
  public:
   struct Next {

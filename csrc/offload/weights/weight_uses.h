@@ -15,8 +15,8 @@ namespace tse::offload {
 
 struct WeightUse {
   c10::SmallVector<std::shared_ptr<Weight>, 2> weights;  // Those that were not in use already.
-  size_t input_bytes = 0;   // Of the call's largest other argument.
-  size_t result_bytes = 0;  // Of a matrix product.
+  size_t input_bytes = 0;                                // Of the call's largest other argument.
+  size_t result_bytes = 0;                               // Of a matrix product.
   bool has_an_end = true;
 };
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch.deferral import is_compiled, is_sharded
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext._torch.reruns import Reach
@@ -91,6 +92,7 @@ class Block:
                 self.tally.obstacle = f"its output head works on a {type(each).__name__}"
                 return None
         sizes = {"tokens": input.shape[:-1].numel(), "width": self._width}
+        _C.note_chunked_loss(input.device, sizing.chunk_growth(**sizes))
         is_generating = self._is_only_for_logits() and input.dim() == 3 and input.shape[1] == 1
         if is_generating or not sizing.is_worth_chunking(**sizes, words=self._words):
             self.tally.chunked_count += 1

@@ -26,5 +26,10 @@ def chunk_tokens(*, tokens: int, width: int) -> int:
     return aligned(int(min(least, width * _MOST_WIDTHS, tokens / _LEAST_CHUNKS)))
 
 
+def chunk_growth(*, tokens: int, width: int) -> float:
+    """How many times larger the chunks of any larger batch can be."""
+    return max(width * _MOST_WIDTHS / chunk_tokens(tokens=tokens, width=width), 1)
+
+
 def aligned(count: int) -> int:
     return count // _ALIGNMENT * _ALIGNMENT or max(count, 1)

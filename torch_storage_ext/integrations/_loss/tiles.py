@@ -18,9 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch.reruns import Reach
 from torch_storage_ext.integrations._loss.logits import LazyLogits, Tally
-from torch_storage_ext.integrations._loss.sizing import aligned, chunk_tokens
+from torch_storage_ext.integrations._loss.sizing import aligned, chunk_growth, chunk_tokens
 from torch_storage_ext.integrations._patching import replaced, shared
 
 
@@ -58,6 +59,7 @@ def _tile_words(module: Any, hidden: Tensor, weight: Tensor) -> int:
     (tally, reach), (words, width) = _thread.blocks[-1], weight.shape
     reach.extend_to_second_runs()
     tally.chunked_count += 1
+    _C.note_chunked_loss(hidden.device, chunk_growth(tokens=len(hidden), width=width))
     tokens = tally.chunk_tokens or chunk_tokens(tokens=len(hidden), width=width)
     return aligned(tokens * words // max(min(len(hidden), module.TOKEN_CHUNK_SIZE), width))
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from torch_storage_ext import _C
 from torch_storage_ext._torch.deferral import is_compiled
 from torch_storage_ext._torch.reruns import Reach
 from torch_storage_ext.integrations._mlp.call import Call, tensors_among
@@ -103,6 +104,7 @@ class _Forward:
         tensors = tensors_among(args, kwargs)
         if not tensors or tensors[0].is_nested or tensors[0].dim() < 2:
             return forward(*args, **kwargs)
+        _C.note_chunked_mlp(tensors[0].device)
         if (count := chunk_count(module, tensors[0])) == 1:
             return forward(*args, **kwargs)
         call = Call(forward, args, kwargs)

@@ -20,6 +20,7 @@ from torch_storage_ext.offload._weights.finding import (
     model_tensors,
     parameters_of,
     state_tensors,
+    unwrapped,
 )
 from torch_storage_ext.offload._weights.placing import move_model, send_excess_home
 from torch_storage_ext.offload._weights.roster import Roster
@@ -47,8 +48,7 @@ class Manager:
                 f"optimizer must be a torch.optim.Optimizer or None, not {type(optimizer).__name__}"
                 ". For several optimizers, call manage once for each."
             )
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner  # accelerate and Lightning wrap the one that has the state.
+        optimizer = optimizer and unwrapped(optimizer)
         refusals.check_model(model)
         found = model_tensors(model)
         target = None if device is None else _with_index(torch.device(device))

@@ -31,10 +31,13 @@ def send_excess_home(roster: Roster, device: torch.device, found: list[Found]) -
     missing = room.bytes_to_send(total_bytes, sum(weight.nbytes for weight in movable))
     leaving = movable[: _count_to_reach(missing, [weight.nbytes for weight in movable])]
     homeless_bytes = sum(weight.nbytes for weight in leaving if not weight.has_home())
+    needed_bytes = _with_partners(
+        homeless_bytes, sum(each.nbytes for each in movable if not each.has_home())
+    )
     if device.type == "cpu":
-        refusals.check_disk(roster.directory, homeless_bytes)
+        refusals.check_disk(roster.directory, needed_bytes)
     else:
-        refusals.check_host_memory(homeless_bytes)
+        refusals.check_host_memory(needed_bytes)
     with _progress(homeless_bytes) as bar:
         for weight in leaving:
             nbytes = 0 if weight.has_home() else weight.nbytes
@@ -67,7 +70,9 @@ def _move_excess(
     leaving = frozen[: _count_to_reach(missing, [_bytes([each]) for each in frozen])]
     if not leaving:
         return
-    refusals.check_host_memory(_bytes(leaving) - _freed_host_bytes(leaving))
+    refusals.check_host_memory(
+        _with_partners(_bytes(leaving), _bytes(frozen)) - _freed_host_bytes(frozen)
+    )
     homes = roster.homes(device, [holder for each in leaving for holder in each.holders])
     plan = {id(each.tensor): (each.kind, _bytes([each])) for each in leaving}
     del frozen, leaving
@@ -94,6 +99,11 @@ def _move_excess(
     roster.devices.add(device)
     with _progress(sum(nbytes for _, nbytes in plan.values())) as bar:
         convert_tensors(model, move)
+
+
+def _with_partners(leaving_bytes: int, movable_bytes: int) -> int:
+    """In a step, each weight that comes to the device sends another one home."""
+    return min(2 * leaving_bytes, movable_bytes)
 
 
 def _bytes(found: list[Found]) -> int:
