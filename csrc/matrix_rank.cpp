@@ -45,6 +45,7 @@ void write_rank(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
       " tensor on ",
       out.device());
   if (at::native::resize_output_check_symint(out, rank.sym_sizes())) {
+    const at::AutoDispatchBelowADInplaceOrView counts_as_one_write_with_the_copy;
     out.resize__symint(rank.sym_sizes());
   }
   out.copy_(rank);

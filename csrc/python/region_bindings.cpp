@@ -5,7 +5,8 @@
 #include "bindings.h"
 #include "offload/base/python_calls.h"
 #include "offload/engine/region_runs.h"
-#include "offload/rebuild/generators.h"
+#include "offload/torch/checkpoint_frame.h"
+#include "offload/torch/generators.h"
 
 namespace tse::python {
 namespace {
@@ -15,14 +16,21 @@ using offload::RegionRuns;
 
 constexpr const char* kRegionSaveName = "torch_storage_ext.region_save";
 
-py::object wrap_save(std::shared_ptr<Region::Save> save) {
-  return py::capsule(
-      new std::shared_ptr<Region::Save>(std::move(save)), kRegionSaveName, [](PyObject* self) {
-        const py::error_scope keeps_the_current_exception;
-        delete static_cast<std::shared_ptr<Region::Save>*>(
-            PyCapsule_GetPointer(self, kRegionSaveName));
-      });
-}
+struct RegionSave {
+  offload::CheckpointFrame::Holder holder;
+  std::shared_ptr<Region::Save> save;
+
+  static RegionSave& in(PyObject* capsule) {
+    TORCH_CHECK_TYPE(PyCapsule_IsValid(capsule, kRegionSaveName), "this is not a saved tensor");
+    return *static_cast<RegionSave*>(PyCapsule_GetPointer(capsule, kRegionSaveName));
+  }
+  py::object to_python() && {
+    return py::capsule(new RegionSave(std::move(*this)), kRegionSaveName, [](PyObject* self) {
+      const py::error_scope keeps_the_current_exception;
+      delete &in(self);
+    });
+  }
+};
 
 // Both hooks are native, so that the engine can tell who is reading. See Note [Handing a storage
 // back], and for the two runs, Note [Blocks open and close in C++].
@@ -36,15 +44,16 @@ struct FirstRun {
       : runs(std::move(of)),
         generators{std::get<0>(lists), std::get<1>(lists), std::get<2>(lists)},
         stops_early(early_stop) {
-    pack = offload::make_callable([runs = runs, torch_pack](auto arguments) {
-      const py::handle tensor = arguments.at(0);
-      const py::object holder = torch_pack(tensor);
-      return py::make_tuple(holder, wrap_save(runs->save(tensor.cast<at::Tensor>())));
+    const auto frame = std::make_shared<offload::CheckpointFrame>(torch_pack, torch_unpack);
+    pack = offload::make_callable([runs = runs, frame](auto arguments) {
+      TORCH_CHECK_TYPE(THPVariable_Check(arguments.at(0)), "a pack hook takes a tensor");
+      auto holder = frame->pack(arguments[0], /*may_wait=*/runs->region().is_kept());
+      return RegionSave{std::move(holder), runs->save(THPVariable_Unpack(arguments[0]))}
+          .to_python();
     });
-    unpack = offload::make_callable([torch_unpack, generators = generators](auto arguments) {
-      const auto [holder, capsule] =
-          py::handle(arguments.at(0)).cast<std::pair<py::object, py::capsule>>();
-      const Region::Save& save = **capsule.template get_pointer<std::shared_ptr<Region::Save>>();
+    unpack = offload::make_callable([frame, generators = generators](auto arguments) {
+      const RegionSave& packed = RegionSave::in(arguments.at(0));
+      const Region::Save& save = *packed.save;
       const size_t runs_saved = save.region->runs_saved();
       if (auto kept = RegionRuns::read(save)) {
         if (save.region->runs_saved() != runs_saved) {
@@ -52,7 +61,7 @@ struct FirstRun {
         }
         return py::cast(std::move(*kept));
       }
-      const py::object again = torch_unpack(holder);
+      const py::object again = frame->unpack(packed.holder);
       return THPVariable_Check(again.ptr())
                  ? again
                  : py::cast(

@@ -15,12 +15,10 @@ from torch.utils import checkpoint as checkpointing
 import torch_storage_ext as tse
 from budget_support import Counted, assert_same_at_every_limit, needs_replay, results_of
 from offload_support import Plain, assert_identical, leaf, mlp
-from torch_storage_ext import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:A new MemoryBudget is being made")
 checkpoint = functools.partial(checkpointing.checkpoint, use_reentrant=False)
 # The numbers of Note [When a region may stay].
-NO_DOUBT, WROTE, INPUT_CHANGED, DREW, OTHER_SETTINGS, STORED = 0, 1, 2, 3, 8, 9
 
 
 def forward(context, function, x, **options):
@@ -317,22 +315,29 @@ def rebinds(module):
 @pytest.mark.parametrize(
     ("make", "between", "expected"),
     [
-        (lambda norm: torch.tanh, id, (NO_DOUBT, "")),
-        (lambda norm: norm, id, (WROTE, "aten::add_")),
-        (lambda norm: norm.eval(), lambda norm: norm.bias.detach().add_(1), (INPUT_CHANGED, "")),
-        (lambda norm: lambda h: h.sin() * random.random(), id, (DREW, "")),
-        (lambda norm: torch.tanh, lambda _: torch.set_flush_denormal(True), (OTHER_SETTINGS, "")),
-        (rebinds, id, (STORED, "")),
+        (lambda norm: torch.tanh, id, "Every activation stayed"),
+        (lambda norm: norm, id, "at add: they write to a tensor from outside, as batch"),
+        (
+            lambda norm: norm.eval(),
+            lambda norm: norm.bias.detach().add_(1),
+            "was changed or replaced",
+        ),
+        (lambda norm: lambda h: h.sin() * random.random(), id, "they draw"),
+        (lambda norm: torch.tanh, lambda _: torch.set_flush_denormal(True), "other settings"),
+        (rebinds, id, "they store a tensor"),
     ],
 )
-def test_region_remembers_why_it_ran_again(make, between, expected, monkeypatch):
-    regions, norm, find = [], nn.BatchNorm1d(64), _C.Region.for_this_thread
-    monkeypatch.setattr(_C.Region, "for_this_thread", lambda: regions.append(find()) or regions[-1])
+def test_the_report_says_why_a_region_ran_again(make, between, expected):
+    budget, norm = tse.MemoryBudget(min_bytes=0), nn.BatchNorm1d(64)
     try:
-        runs_with_memory_to_spare(make(norm), "cpu", lambda: between(norm))
+        loss = forward(budget, make(norm), leaf("cpu", 32, 64))
+        between(norm)
+        loss.backward()
     finally:
         torch.set_flush_denormal(False)
-    assert regions[0].doubt() == expected
+    text = " ".join(str(budget.report()).split())
+    assert expected in text
+    assert ("1 of 1 regions ran again" in text) != ("Every activation stayed" in text)
 
 
 @pytest.mark.parametrize("limit", [None, 0])

@@ -107,7 +107,7 @@ def _before_registration(module: Module, name: str, new: Tensor | None) -> None:
 
 
 def _generators(settings: dict[str, Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The three lists of csrc/offload/rebuild/generators.h."""
+    """The three lists of csrc/offload/torch/generators.h."""
     python = random.random.__self__  # type: ignore[attr-defined]
     getters: list[Any] = [functools.partial(getattr, python, "gauss_next")]
     objects, restored = [python], []

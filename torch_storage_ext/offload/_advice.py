@@ -211,8 +211,8 @@ def _needed_at_once(step: DeviceStep) -> str:
             "ops. Keep using this budget, as it leaves room for that in later steps."
         )
     return (
-        f"The tensors that are in use at once{where} do not fit, and no budget can move those. Give "
-        f"each step fewer tokens, or raise the limit to {_enough(step)}."
+        f"The tensors that are in use at once{where} do not fit, and no budget can move those. "
+        f"Give each step fewer tokens, or raise the limit to {_enough(step)}."
     )
 
 

@@ -224,8 +224,13 @@ void BudgetMover::advance(const std::shared_ptr<Schedule>& schedule, size_t plac
   planner_.note_backward_at(schedule->forward_seconds());
 }
 
-void BudgetMover::on_arrival(const plan::DecisionPoint& point, const plan::Peak& peak) {
-  planner_.arrive(point, usage(), peak);
+bool BudgetMover::on_arrival(const plan::DecisionPoint& point, const Journal::Reading& now) {
+  planner_.arrive(point, now.usage, now.peak);
+  constexpr size_t kMaxUnoffered = 1 << 14;
+  is_at_rest_ = planner_.is_at_ease(now.usage) && wanted_weight_bytes_ == 0 &&
+                ledger->bytes(State::kAway) + ledger->bytes(State::kDropped) == 0;
+  return !is_at_rest_ || point.phase == Phase::kBetween ||
+         ledger->evictable().size() > kMaxUnoffered;
 }
 
 void BudgetMover::balance(Phase phase, const Records& wanted) {

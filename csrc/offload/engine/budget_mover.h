@@ -19,6 +19,9 @@ class BudgetMover final : public Mover, private plan::Units {
   void note_save(Record* record, size_t nbytes) override;
   void note_op(OpCall& call) override;
   void advance(const std::shared_ptr<Schedule>& schedule, size_t place) override;
+  bool needs_schedule() const override {
+    return !is_at_rest_;
+  }
   void end_pass() override;
   double forward_seconds() const override {
     return planner_.forward_seconds();
@@ -38,7 +41,7 @@ class BudgetMover final : public Mover, private plan::Units {
 
  private:
   std::optional<Terms> on_step_begun() override;
-  void on_arrival(const plan::DecisionPoint& point, const plan::Peak& peak) override;
+  bool on_arrival(const plan::DecisionPoint& point, const Journal::Reading& now) override;
   void balance(Phase phase, const Records& wanted) override;
   plan::Weights weight_facts() const override {
     return weights_.facts();
@@ -67,6 +70,7 @@ class BudgetMover final : public Mover, private plan::Units {
   plan::Planner planner_;
   WeightMover weights_;
   size_t wanted_weight_bytes_ = 0;  // At the current decision point.
+  bool is_at_rest_ = false;         // There is ample room, and nothing has left.
   Costs costs_;
   DrawCounts draw_counts_;
   std::map<plan::UnitId, std::weak_ptr<Region>> regions_;

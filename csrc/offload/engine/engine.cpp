@@ -127,9 +127,8 @@ std::shared_ptr<Engine::Pass> Engine::current_pass() {
   }
   if (passes_.count(id) == 0) {
     close_failed_passes();
-    auto pass = std::make_shared<Pass>(Pass{backward_order(), {}});
+    auto pass = std::make_shared<Pass>();
     for (const auto& mover : movers.all()) {
-      pass->schedules.emplace_back(mover, std::make_shared<Schedule>(mover->ledger, pass->order));
       const auto [old_bytes, new_bytes] = parameter_gradient_bytes(mover->ledger->device);
       mover->journal->note_gradients(old_bytes, new_bytes);
     }
@@ -159,13 +158,19 @@ void Engine::end_pass(int id, bool succeeded) {
   }
 }
 
-std::shared_ptr<Schedule> Engine::Pass::schedule_of(const Mover& mover) const {
+std::shared_ptr<Schedule> Engine::Pass::schedule_of(const Mover& mover) {
   for (const auto& [each, schedule] : schedules) {
-    if (each.get() == &mover) {
+    if (each == &mover) {
       return schedule;
     }
   }
-  return nullptr;
+  if (!mover.needs_schedule()) {
+    return nullptr;
+  }
+  if (order.empty()) {
+    order = backward_order();
+  }
+  return schedules.emplace_back(&mover, std::make_shared<Schedule>(mover.ledger, order)).second;
 }
 
 void Engine::on_inner_op(c10::Device device) {

@@ -65,11 +65,11 @@ class Engine final : public OpListener,
 
  private:
   struct Pass {
-    // Null for a mover that was made after the pass began.
-    std::shared_ptr<Schedule> schedule_of(const Mover& mover) const;
+    // Null until the mover first needs one.
+    std::shared_ptr<Schedule> schedule_of(const Mover& mover);
 
-    BackwardOrder order;
-    std::vector<std::pair<std::shared_ptr<Mover>, std::shared_ptr<Schedule>>> schedules;
+    BackwardOrder order;  // It is found for the first schedule.
+    std::vector<std::pair<const Mover*, std::shared_ptr<Schedule>>> schedules;
     std::pair<const void*, uint64_t> reads{};  // The last node that read, and how often it has.
   };
   struct Sorting;

@@ -47,11 +47,14 @@ void Mover::decide(const plan::DecisionPoint& point, const Records& wanted, size
   HeldTensor::collect(scans);
   ledger->collect(scans);
   moved_at_reading_.first = INT64_MIN;
-  const auto reading = take_reading();
+  auto reading = take_reading();
   journal->arrive(point.phase, reading);
-  on_arrival(point, reading.peak);
-  balance(point.phase, wanted);
-  depart();
+  if (on_arrival(point, reading)) {
+    balance(point.phase, wanted);
+    return depart();
+  }
+  reading.peak = gauge_.take_peak();
+  depart(reading);
 }
 
 void Mover::prefetch(Schedule& schedule) {
@@ -61,8 +64,7 @@ void Mover::prefetch(Schedule& schedule) {
   depart();  // What has been loaded and prefetched is no rise.
 }
 
-void Mover::depart() {
-  const auto reading = take_reading();
+void Mover::depart(const Journal::Reading& reading) {
   journal->depart(reading);
   on_departure(reading.usage);
 }

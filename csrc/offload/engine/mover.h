@@ -40,6 +40,10 @@ class Mover {
   // These come before and after a read in a backward pass, which is at this place in its order.
   virtual void advance(const std::shared_ptr<Schedule>& schedule, size_t place) = 0;
   void prefetch(Schedule& schedule);
+  // Until then, those two need not be called.
+  virtual bool needs_schedule() const {
+    return true;
+  }
   virtual void end_pass();
   // Returns when all that may leave has left.
   void synchronize();
@@ -57,8 +61,11 @@ class Mover {
   virtual std::optional<Terms> on_step_begun() {
     return std::nullopt;
   }
-  // `peak` is the most that was in use since the mover last acted.
-  virtual void on_arrival(const plan::DecisionPoint& /*point*/, const plan::Peak& /*peak*/) {}
+  // The reading's peak is the most that was in use since the mover last acted.
+  // Returns whether `balance` may have anything to do.
+  virtual bool on_arrival(const plan::DecisionPoint& /*point*/, const Journal::Reading& /*now*/) {
+    return true;
+  }
   virtual void balance(Phase phase, const Records& wanted) = 0;
   virtual plan::Weights weight_facts() const {
     return {};
@@ -75,7 +82,9 @@ class Mover {
   // It reads the gauge again if the mover has freed or loaded anything since the last time.
   plan::Usage usage();
   // The mover has finished acting.
-  void depart();
+  void depart() {
+    depart(take_reading());
+  }
 
   Gauge gauge_;
   Outbox outbox_;
@@ -83,6 +92,7 @@ class Mover {
 
  private:
   Journal::Reading take_reading();
+  void depart(const Journal::Reading& reading);
   // The bytes of records that count as away, but whose storages are still in memory.
   size_t leaving_bytes() const;
 

@@ -153,8 +153,8 @@ void Engine::sort_dense(const at::Tensor& tensor, std::optional<Reason> stays, S
   sorting.listings.emplace_back(record, node, occasion);
   // The running pass listed its reads before this record was made.
   if (const auto pass = mover && in_region && in_region->is_second_run ? current_pass() : nullptr) {
-    const auto place = pass->order.find(node);
-    if (const auto schedule = pass->schedule_of(*mover); schedule && place != pass->order.end()) {
+    const auto schedule = pass->schedule_of(*mover);
+    if (const auto place = pass->order.find(node); schedule && place != pass->order.end()) {
       schedule->add_use(place->second, record, occasion);
     }
   }
@@ -167,15 +167,17 @@ at::Tensor Engine::unpack(const Packed& packed) {
   const auto mover = pass ? engine->movers.existing(packed.device) : nullptr;
   const auto schedule = mover ? pass->schedule_of(*mover) : nullptr;
   const bool is_trusted = reader_is_trusted();
+  const auto node = torch::autograd::get_current_node();
   if (schedule) {
-    const auto node = torch::autograd::get_current_node();
     const auto place = node ? pass->order.find(compat::key_of(*node)) : pass->order.end();
     mover->advance(schedule, place == pass->order.end() ? 0 : place->second);
+  }
+  if (mover) {
     // A node does its work after its last read, so each of them is a point of its own.
     pass->reads = {node.get(), pass->reads.first == node.get() ? pass->reads.second + 1 : 0};
     const uint64_t name =
         packed.point.name + uint64_t(compat::lasting_name(node.get())) + (pass->reads.second << 48);
-    const size_t gradient_bytes = compat::coming_gradient_bytes(packed.device);
+    const size_t gradient_bytes = schedule ? compat::coming_gradient_bytes(packed.device) : 0;
     mover->decide({Phase::kBackward, name, packed.point.nbytes, gradient_bytes}, packed.records());
     mover->journal->note_read(
         packed.tickets.empty() ? nullptr : packed.tickets[0].get(), is_trusted);

@@ -113,6 +113,10 @@ class Planner {
   // For a weight that is about to be used: `kFetch`, unless the device cannot hold it.
   Move move_for_use(const Usage& usage, size_t nbytes) const;
   Mode mode() const;
+  // Whether no move is near, so that the units need not be offered yet.
+  bool is_at_ease(const Usage& usage) const {
+    return mode() == Mode::kAmple && !usage.oldest_copy && pressure(usage, {}) == Pressure::kNone;
+  }
   bool records_ops() const {
     return mode() >= (point_.phase == Phase::kBackward ? Mode::kWaiting : Mode::kFitting);
   }
