@@ -174,20 +174,19 @@ void BudgetMover::note_op(OpCall& call) {
   costs_.start();
 }
 
-void BudgetMover::note_use(const WeightUse& use) {
-  const bool is_forward = compat::backward_pass_id() < 0;
-  if (is_forward) {
+void BudgetMover::note_use(const WeightUse& use, bool is_backward) {
+  if (!is_backward) {
     open_step();
   }
   if (!weights_.is_watching()) {
     return;
   }
-  const size_t away_bytes = weights_.note_use(use);
+  const size_t away_bytes = weights_.note_use(use, is_backward);
   // A replay has claimed records, so the planner cannot act until it is over.
   if (!OwnOps::are_running()) {
     wanted_weight_bytes_ = away_bytes;
     const auto forgets_them = c10::make_scope_exit([&] { wanted_weight_bytes_ = 0; });
-    const Phase phase = is_forward ? Phase::kForward : Phase::kBackward;
+    const Phase phase = is_backward ? Phase::kBackward : Phase::kForward;
     decide({phase, ~use.weights[0]->nbytes, use.input_bytes, use.result_bytes});
   }
   for (const auto& weight : use.weights) {

@@ -30,11 +30,14 @@ class BudgetMover final : public Mover, private plan::Units {
   void note_region(const std::shared_ptr<Region>& region);
   void note_region_end(const Region& region) {
     planner_.offer(region.number);
+    if (!region.is_nested()) {
+      weights_.note_region_end();
+    }
   }
   // As an outermost block begins, with all the weights that are on this device.
   void manage(std::vector<std::shared_ptr<Weight>> weights);
   // Just before a call of a block, or of the backward pass that follows it.
-  void note_use(const WeightUse& use);
+  void note_use(const WeightUse& use, bool is_backward);
   bool is_in_a_step() const {
     return step_is_open_;
   }

@@ -49,11 +49,12 @@ void Engine::hand_out_weights() {
 
 void Engine::on_use(const WeightUse& use) {
   const auto mover = std::static_pointer_cast<BudgetMover>(movers.existing(use.weights[0]->device));
-  // Autograd's threads are in no block. A pass that ends the step has to be known first.
-  if (mover &&
-      (compat::backward_pass_id() < 0 ? is_entered() : mover->is_in_a_step() || !passes_.empty())) {
-    current_pass();
-    mover->note_use(use);
+  // Autograd's threads are in no block. A pass that has read no save of ours may be one that the
+  // forward pass runs, as a chunked loss does.
+  const bool is_in_a_pass = compat::backward_pass_id() >= 0;
+  const bool is_backward = is_in_a_pass && !passes_.empty();
+  if (mover && (is_in_a_pass ? is_backward || mover->is_in_a_step() : is_entered())) {
+    mover->note_use(use, is_backward);
   }
 }
 

@@ -48,10 +48,10 @@ plan::Weights WeightMover::facts() const {
   return facts;
 }
 
-size_t WeightMover::note_use(const WeightUse& use) {
+size_t WeightMover::note_use(const WeightUse& use, bool is_backward) {
   size_t away_bytes = 0;
   for (const auto& weight : use.weights) {
-    schedule_.note_use(*weight, /*is_backward=*/compat::backward_pass_id() >= 0);
+    schedule_.note_use(*weight, is_backward);
     if (weight->place() == Place::kLeaving) {
       weight->prefetch();  // This calls the departure off.
     }

@@ -40,7 +40,12 @@ class WeightMover {
   plan::Weights facts() const;
 
   // Returns how many of its bytes are at home.
-  size_t note_use(const WeightUse& use);
+  size_t note_use(const WeightUse& use, bool is_backward);
+  void note_region_end() {
+    if (is_watching()) {
+      schedule_.note_region_end();
+    }
+  }
   // Whether it is at home, and may come to the device.
   bool can_fetch(const Weight& weight) const;
   // Returns when it is due, if the current stream has been made to wait for it, and otherwise 0.

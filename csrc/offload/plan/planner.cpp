@@ -38,11 +38,12 @@ void Planner::learn(const Peak& peak) {
     return size_t(std::max<int64_t>(int64_t(nbytes) + departed_.freed_bytes, 0));
   };
   const size_t record_bytes = departed_.resident_bytes + departed_.leaving_bytes;
-  const size_t own_bytes = less_by(peak.nbytes, streams() ? departed_.weights.resident_bytes : 0);
+  const size_t beside_bytes = less_by(peak.nbytes, departed_.weights.resident_bytes);
   rises_.learn({rise(peak.nbytes), rise(peak.certain_bytes), rise(peak.loose_bytes)});
-  steps_.note_plain_bytes(plain(own_bytes), plain(record_bytes));
-  temporary_bytes_.add(less_by(peak.nbytes, record_bytes + departed_.weights.resident_bytes));
-  bytes_beside_weights_.add(less_by(peak.nbytes, departed_.weights.resident_bytes));
+  steps_.note_plain_bytes(plain(streams() ? beside_bytes : peak.nbytes), plain(record_bytes));
+  temporary_bytes_.add(less_by(beside_bytes, record_bytes));
+  bytes_beside_weights_.add(beside_bytes);
+  step_.bytes_beside_weights = std::max(step_.bytes_beside_weights, beside_bytes);
   step_.least_rise_bytes = std::max(
       step_.least_rise_bytes, less_by(peak.certain_bytes, record_bytes + step_.start.base_bytes));
   step_.peak_bytes = std::max(step_.peak_bytes, peak.nbytes);
@@ -93,6 +94,7 @@ void Planner::note_move(const Move& move) {
 
 void Planner::end_step(const Peak& peak) {
   learn(peak);
+  last_bytes_beside_weights_ = step_.bytes_beside_weights;
   steps_.end_step(clock_.forward_seconds());
 }
 
@@ -362,6 +364,12 @@ Move Planner::move_for(const Fetch& fetch, const Usage& usage, const Units& unit
 
 Move Planner::move_for_weights(const Usage& usage) const {  // Rule 10.
   const auto &next = usage.weights.first_away, &last = usage.weights.last_here;
+  // One that has to be copied home would hold up the step's peak if it left only then.
+  const size_t staying_bytes = usage.weights.resident_bytes - usage.weights.leaving_bytes;
+  if (streams() && last && !last->is_in_this_pass && !last->is_clean &&
+      staying_bytes + last_bytes_beside_weights_ > target_bytes(usage)) {
+    return evict_weight(*last);
+  }
   if (!next) {
     return {};
   }

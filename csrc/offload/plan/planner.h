@@ -176,6 +176,7 @@ class Planner {
     Mode least_mode = Mode::kAmple;  // What its moves have shown, whatever the forecast says.
     bool has_regions = false;
     size_t copied_bytes = 0, peak_bytes = 0, largest_save_bytes = 0;
+    size_t bytes_beside_weights = 0;
     size_t least_rise_bytes = 0;  // Had no record been in memory.
   } step_;
 
@@ -185,7 +186,9 @@ class Planner {
   RiseForecast::Rise rise_;
   Usage departed_;
   RecentMax<size_t, kRecentPoints> temporary_bytes_;  // In use at a peak, and not in records.
+  // The most that was in use beside the weights: lately, and in the last whole step.
   RecentMax<size_t, kPointsThatReserveRoom> bytes_beside_weights_;
+  size_t last_bytes_beside_weights_ = 0;
 };
 
 }  // namespace tse::plan

@@ -44,7 +44,25 @@ void WeightSchedule::expect(Pass pass, const Order& order) {
   expected_[pass] = std::move(living);
 }
 
+WeightSchedule::Order WeightSchedule::guess_backward() const {
+  Order order;
+  auto stop = seen_.end();
+  for (size_t count = region_ends_.size() + 1; count-- > 0;) {
+    const auto start = seen_.begin() + (count > 0 ? region_ends_[count - 1] : 0);
+    if (count < region_ends_.size()) {
+      order.insert(order.end(), start, stop);
+    }
+    order.insert(order.end(), std::reverse_iterator(stop), std::reverse_iterator(start));
+    stop = start;
+  }
+  return order;
+}
+
 void WeightSchedule::begin_pass(Pass pass) {
+  if (pass == kBackwardPass && !has_seen_[pass] && !seen_.empty()) {
+    expect(pass, guess_backward());
+  }
+  region_ends_.clear();
   if (!seen_.empty()) {
     has_seen_[pass_] = true;
     expect(pass_, std::exchange(seen_, {}));

@@ -9,8 +9,8 @@
 namespace tse::offload {
 
 // It expects each pass to use the weights as the last such pass did. The first forward pass is
-// taken to follow the model's order, and the first backward pass to reverse it. Only speed rests on
-// that.
+// taken to follow the model's order, and the first backward pass to reverse it, with a second run
+// before each region. Only speed rests on that.
 class WeightSchedule {
  public:
   struct Next {
@@ -22,6 +22,9 @@ class WeightSchedule {
   // Begins a forward pass over these, which are in the model's order.
   void begin_forward(const std::vector<std::shared_ptr<Weight>>& weights);
   void note_use(const Weight& weight, bool is_backward);
+  void note_region_end() {
+    region_ends_.push_back(seen_.size());
+  }
   // Must follow each move. A weight that `stays` is not proposed again before the next step.
   void note_move(const Weight& weight, bool stays = false);
   bool may_move(const Weight& weight) const;
@@ -59,12 +62,14 @@ class WeightSchedule {
   };
 
   void expect(Pass pass, const Order& order);
+  Order guess_backward() const;
   void begin_pass(Pass pass);
   void refresh(Slot& slot);
   Next next_of(const ByNextUse::value_type& entry) const;
 
   std::unordered_map<const Weight*, Slot> slots_;
   Order expected_[2], seen_;
+  std::vector<size_t> region_ends_;  // Places in `seen_`.
   bool has_seen_[2] = {false, false};
   Pass pass_ = kForwardPass;
   size_t cursor_ = 0;  // The place of the use that is expected next.
