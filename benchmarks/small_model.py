@@ -9,10 +9,12 @@ turns, and each ratio is the median over the rounds.
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 import torch_storage_ext as tse
 from comparison.arguments import positive
@@ -29,11 +31,11 @@ SHAPE = {
 TOKENS = 8
 
 
-def stepper(layers, *, checkpointing=False, budget=False, manages=False):
+def stepper(layers, *, checkpointing=False, context=contextlib.nullcontext, manages=False):
     model = with_lora(load_model(None, num_hidden_layers=layers, **SHAPE))
     if checkpointing:
         checkpoint_layers(model)
-    context = tse.MemoryBudget(min_bytes=0) if budget else contextlib.nullcontext()
+    context = context()
     if manages:
         context.manage(model)
     tokens = torch.randint(SHAPE["vocab_size"], (1, TOKENS))
@@ -49,12 +51,15 @@ def stepper(layers, *, checkpointing=False, budget=False, manages=False):
     return step
 
 
+BUDGET = functools.partial(tse.MemoryBudget, min_bytes=0)
+IDLE_HOOKS = functools.partial(saved_tensors_hooks, torch.Tensor.detach, lambda saved: saved)
 MODES = {
     "Plain training": {},
+    "Saved-tensor hooks that do nothing": {"context": IDLE_HOOKS},
     "Checkpointing": {"checkpointing": True},
-    "`MemoryBudget`": {"checkpointing": True, "budget": True},
-    "The same, with `manage`": {"checkpointing": True, "budget": True, "manages": True},
-    "`MemoryBudget`, checkpointing off": {"budget": True},
+    "`MemoryBudget`": {"checkpointing": True, "context": BUDGET},
+    "The same, with `manage`": {"checkpointing": True, "context": BUDGET, "manages": True},
+    "`MemoryBudget`, checkpointing off": {"context": BUDGET},
 }
 
 

@@ -157,7 +157,7 @@ class PeakWatch:
         None if the engine does not serve the device.
         """
 
-def note_chunked_loss(device: torch.device, growth: float) -> None:
+def note_chunked_loss(device: torch.device, growth: float, sum_bytes: int) -> None:
     """Tells the report of this thread's budget, if it has one. See `Journal` in journal.h."""
 
 def note_chunked_mlp(device: torch.device) -> None: ...

@@ -83,9 +83,9 @@ void add_engine(PyObject* module) {
   py::class_<PeakWatch>(scope, "PeakWatch", py::module_local())
       .def(py::init<Engine&, c10::Device>())
       .def("read", &PeakWatch::read);
-  scope.def("note_chunked_loss", [](c10::Device device, double growth) {
+  scope.def("note_chunked_loss", [](c10::Device device, double growth, size_t sum_bytes) {
     if (const auto journal = budgets_journal(device)) {
-      journal->note_chunked_loss(growth);
+      journal->note_chunked_loss(growth, sum_bytes);
     }
   });
   scope.def("note_chunked_mlp", [](c10::Device device) {

@@ -152,7 +152,7 @@ def test_it_finds_the_peak_and_divides_it(device, tmp_path):
     report = offloader.report()
     assert row(report, "Peak on")[1] == "in the backward pass, at Probe"
     assert row(report, "saved activations")[0] == 16 * UNIT
-    assert row(report, "gradients, temporaries")[0] == pytest.approx(64 * UNIT, rel=0.1)
+    assert row(report, "temporaries")[0] == pytest.approx(64 * UNIT, rel=0.1)
     assert row(report, "newest") == (14 * UNIT, f"14 x float32[{SIZE}] from sin")
     assert report.plain_peak_bytes == report.peak_bytes
     assert "`keep_bytes` covers them all" in str(report)

@@ -56,6 +56,7 @@ class Interval(NamedTuple):
     weight_bytes: int = 0
     needed_bytes: int = 0
     chunk_bytes: int = 0
+    gradient_bytes: int = 0
 
 
 class Terms(NamedTuple):

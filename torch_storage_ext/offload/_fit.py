@@ -1,12 +1,11 @@
 """Works out from one step how many times its tokens would fit the limit."""
 
-import itertools
 import math
 
-from torch_storage_ext.offload._facts import BACKWARD, DeviceStep
+from torch_storage_ext.offload._facts import DeviceStep
 
 # A budget needs some room above the least peak, and that is itself an estimate.
-MARGIN = 1.2
+MARGIN = 1.12
 # What the CPU's gauge cannot put down to tensors also moves by this much.
 _CPU_SLACK_BYTES = 16 << 20
 
@@ -32,20 +31,6 @@ def is_too_small_to_measure(step: DeviceStep) -> bool:
     return step.device.type == "cpu" and step.small_bytes > sum(step.bytes_by_fate) / 4
 
 
-def gradient_bytes(step: DeviceStep) -> list[int]:
-    """For each interval, how much of the parameters' gradients the step had made by its end.
-
-    They are what stays in memory from then on. Logits that the program holds stay too, but those
-    are there before backward begins, which among gradients only a chunked loss's are.
-    """
-    lasting = list(itertools.accumulate((at.held_bytes for at in reversed(step.timeline)), min))
-    lasting.reverse()
-    phases = [at.phase for at in step.timeline]
-    first = 0 if step.chunk_growth or BACKWARD not in phases else phases.index(BACKWARD) - 1
-    before = lasting[max(first, 0)]
-    return [min(max(nbytes - before, 0), step.new_gradient_bytes) for nbytes in lasting]
-
-
 def _with_offloading(step: DeviceStep, limit_bytes: int, state_bytes: int) -> float:
     # One managed weight is in use while the next arrives.
     spare_bytes = (
@@ -53,9 +38,9 @@ def _with_offloading(step: DeviceStep, limit_bytes: int, state_bytes: int) -> fl
     )
     spare_bytes -= _CPU_SLACK_BYTES * (step.device.type == "cpu")
     least = math.inf
-    for at, made_bytes in zip(step.timeline, gradient_bytes(step), strict=True):
-        room_bytes = (spare_bytes - state_bytes - made_bytes) / MARGIN
-        growing_bytes = at.needed_bytes - state_bytes - made_bytes
+    for at in step.timeline:
+        room_bytes = (spare_bytes - state_bytes - at.gradient_bytes) / MARGIN
+        growing_bytes = at.needed_bytes - state_bytes - at.gradient_bytes
         chunk_bytes = min(at.chunk_bytes, growing_bytes)
         factor = room_bytes / growing_bytes if growing_bytes > 0 else math.inf
         if chunk_bytes > 0 and factor > step.chunk_growth:

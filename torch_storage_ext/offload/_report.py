@@ -15,7 +15,7 @@ from torch_storage_ext.offload._facts import (
     DeviceStep,
     op_name,
 )
-from torch_storage_ext.offload._fit import gradient_bytes, is_too_small_to_measure, larger_batch
+from torch_storage_ext.offload._fit import is_too_small_to_measure, larger_batch
 from torch_storage_ext.offload._plot import plot_steps
 from torch_storage_ext.offload.stats import Reason
 
@@ -110,8 +110,7 @@ def _describe(step: DeviceStep) -> list[str]:
 def _parts_of_the_peak(step: DeviceStep) -> list[str]:
     resting, saved, rest = step.split(step.peak)
     old = min(step.old_gradient_bytes, resting)
-    moments = zip(step.timeline, gradient_bytes(step), strict=True)
-    new = min(next((n for at, n in moments if at.end_seconds >= step.peak.end_seconds), 0), rest)
+    new = min(step.peak.gradient_bytes, rest)
     is_cpu, resting = step.device.type == "cpu", resting - old
     parts = [("weights and state", resting, "with Python and torch" * is_cpu)]
     if census := step.census:

@@ -84,18 +84,27 @@ BackwardOrder backward_order() {
   return order;
 }
 
-std::pair<size_t, size_t> parameter_gradient_bytes(c10::Device device) {
-  std::pair<size_t, size_t> nbytes;
+std::vector<GradientShare> gradient_shares(c10::Device device) {
+  std::vector<std::pair<uint64_t, const at::Tensor*>> edges;
   for (const auto* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-    const auto* leaf = node->sequence_nr() == UINT64_MAX
-                           ? dynamic_cast<const torch::autograd::AccumulateGrad*>(node)
-                           : nullptr;
-    if (leaf && is_plain_dense(leaf->variable) && leaf->variable.device() == device &&
-        is_parameter(leaf->variable)) {
-      (leaf->variable.grad().defined() ? nbytes.first : nbytes.second) += leaf->variable.nbytes();
+    for (const auto& edge : node->next_edges()) {
+      const auto* leaf = edge.function && edge.function->sequence_nr() == UINT64_MAX
+                             ? dynamic_cast<torch::autograd::AccumulateGrad*>(edge.function.get())
+                             : nullptr;
+      if (leaf && is_plain_dense(leaf->variable) && leaf->variable.device() == device &&
+          is_parameter(leaf->variable)) {
+        edges.emplace_back(node->sequence_nr(), &leaf->variable);
+      }
     }
   }
-  return nbytes;
+  std::sort(edges.rbegin(), edges.rend());
+  std::vector<GradientShare> shares;
+  ska::flat_hash_set<const at::Tensor*> seen;
+  for (const auto& [number, parameter] : edges) {
+    shares.push_back(
+        {number, parameter->nbytes(), seen.insert(parameter).second, parameter->grad().defined()});
+  }
+  return {shares.rbegin(), shares.rend()};
 }
 
 void at_end_of_pass(std::function<void(bool)> callback) {

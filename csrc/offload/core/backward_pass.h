@@ -15,9 +15,15 @@ namespace tse::offload {
 using BackwardOrder = ska::flat_hash_map<compat::NodeKey, size_t, c10::hash<compat::NodeKey>>;
 BackwardOrder backward_order();
 
-// The dense gradients that the running pass adds to on a device: the bytes of those that exist, and
-// of those that it will make.
-std::pair<size_t, size_t> parameter_gradient_bytes(c10::Device device);
+// A node's share of the gradient of a dense parameter.
+struct GradientShare {
+  uint64_t node_number;
+  size_t nbytes;
+  bool is_first;  // Of that parameter in this pass.
+  bool is_added;  // To a gradient from before the pass.
+};
+// Those on a device that the running pass will make, from the last to the first.
+std::vector<GradientShare> gradient_shares(c10::Device device);
 
 // Calls `callback(true)` when the pass has run its last node. An exception from it comes out of
 // `backward()`. If the pass fails, a later `close_failed_passes` calls `callback(false)`.

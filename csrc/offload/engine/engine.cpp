@@ -130,8 +130,7 @@ std::shared_ptr<Engine::Pass> Engine::current_pass() {
     close_failed_passes();
     auto pass = std::make_shared<Pass>();
     for (const auto& mover : movers.all()) {
-      const auto [old_bytes, new_bytes] = parameter_gradient_bytes(mover->ledger->device);
-      mover->journal->note_gradients(old_bytes, new_bytes);
+      mover->journal->note_gradients(gradient_shares(mover->ledger->device));
     }
     passes_.emplace(id, std::move(pass));
     at_end_of_pass([engine = weak_from_this(), id](bool succeeded) {

@@ -54,6 +54,9 @@ void Mover::decide(const plan::DecisionPoint& point, const Records& wanted, size
     return depart();
   }
   reading.peak = gauge_.take_peak();
+  for (const auto& record : wanted) {
+    reading.evictable_bytes -= record->state() == State::kIdle ? record->nbytes : 0;
+  }
   depart(reading);
 }
 

@@ -35,7 +35,8 @@ py::tuple describe(const Interval& interval) {
       interval.held_bytes,
       interval.weight_bytes,
       interval.needed_bytes,
-      interval.chunk_bytes);
+      interval.chunk_bytes,
+      interval.gradient_bytes);
 }
 
 py::object describe(const Terms& terms) {

@@ -33,12 +33,13 @@ struct Interval {
   Phase phase = Phase::kForward;
   size_t number = 0;  // Of the storage that was last saved or read.
   size_t peak_bytes = 0;
-  size_t saved_bytes = 0;    // Saved activations in memory, at its start.
-  int64_t freed_bytes = 0;   // How much more plain autograd would have had in memory.
-  int64_t held_bytes = 0;    // Tensors at its end that are unsaved, or that others hold too.
-  size_t weight_bytes = 0;   // Managed weights in memory.
-  int64_t needed_bytes = 0;  // The tensors at its peak that could not have been out of memory.
-  int64_t chunk_bytes = 0;   // The part of those that a chunked loss made during it.
+  size_t saved_bytes = 0;     // Saved activations in memory, at its start.
+  int64_t freed_bytes = 0;    // How much more plain autograd would have had in memory.
+  int64_t held_bytes = 0;     // Tensors at its end that are unsaved, or that others hold too.
+  size_t weight_bytes = 0;    // Managed weights in memory.
+  int64_t needed_bytes = 0;   // The tensors at its peak that could not have been out of memory.
+  int64_t chunk_bytes = 0;    // The part of those that a chunked loss made during it.
+  size_t gradient_bytes = 0;  // The part that is new gradients of parameters, or shares of them.
 };
 
 // Regions that ran again for one reason.

@@ -36,9 +36,13 @@ Interval merged(const Interval& first, const Interval& second) {
   Interval both = first.peak_bytes >= second.peak_bytes ? first : second;
   both.end_seconds = second.end_seconds;
   both.held_bytes = std::min(first.held_bytes, second.held_bytes);
-  const Interval& neediest = first.needed_bytes >= second.needed_bytes ? first : second;
+  const auto growing_bytes = [](const Interval& each) {
+    return each.needed_bytes - int64_t(each.gradient_bytes);
+  };
+  const Interval& neediest = growing_bytes(first) >= growing_bytes(second) ? first : second;
   both.needed_bytes = neediest.needed_bytes;
   both.chunk_bytes = neediest.chunk_bytes;
+  both.gradient_bytes = neediest.gradient_bytes;
   return both;
 }
 
@@ -218,6 +222,8 @@ void Journal::begin_step(
   interval_ = {};
   interval_.weight_bytes = weights.resident_bytes;
   loss_after_.reset();
+  loss_sum_bytes_ = 0;
+  coming_gradients_.clear();
   evictable_bytes_ = 0;
   node_ = nullptr;
   intervals_ = 0;
@@ -244,7 +250,7 @@ void Journal::end_step(const Reading& reading, double forward_seconds) {
 }
 
 std::shared_ptr<Ticket> Journal::ticket_for(
-    const at::Tensor& tensor, size_t nbytes, Record* record) {
+    const at::Tensor& tensor, size_t nbytes, Record* record, Reason reason) {
   Notes* notes = record != nullptr ? &record->attach<Notes>() : nullptr;
   if (notes != nullptr && notes->ticket) {
     return notes->ticket;
@@ -260,7 +266,7 @@ std::shared_ptr<Ticket> Journal::ticket_for(
     ticket->count_as(maker_of(tensor) == nullptr ? &outside_bytes_ : nullptr);
     notes->ticket = ticket;
   } else if (known == unrecorded_.end()) {
-    ticket->count_as(&unrecorded_bytes_);
+    ticket->count_as(reason == Reason::kSmall ? &small_bytes_ : &other_unrecorded_bytes_);
     if ((ticket->key_ = key) != nullptr) {
       unrecorded_.emplace(key, ticket);
     }
@@ -273,7 +279,7 @@ std::shared_ptr<Ticket> Journal::note_save(
   if (!is_open_ || compat::backward_pass_id() >= 0) {
     return nullptr;
   }
-  auto ticket = ticket_for(tensor, nbytes, record);
+  auto ticket = ticket_for(tensor, nbytes, record, reason);
   // A storage that two offloaders save belongs to the first.
   if (ticket->journal_.get() == this && ticket->entry() == nullptr) {
     add_entry(*ticket, tensor, reason);
@@ -347,17 +353,39 @@ void Journal::note_second_run(int cause, const std::string& op) {
   }
 }
 
-void Journal::note_gradients(size_t old_bytes, size_t new_bytes) {
-  if (is_open_) {
-    // A later pass of the step finds what an earlier one has made.
-    step_->old_gradient_bytes =
-        std::max(step_->old_gradient_bytes, minus(old_bytes, step_->new_gradient_bytes));
-    step_->new_gradient_bytes += new_bytes;
+void Journal::note_gradients(const std::vector<GradientShare>& shares) {
+  if (!is_open_) {
+    return;
   }
+  size_t old_bytes = 0;
+  for (const GradientShare& share : shares) {
+    old_bytes += share.is_first && share.is_added ? share.nbytes : 0;
+  }
+  // A later pass of the step finds what an earlier one has made.
+  step_->old_gradient_bytes =
+      std::max(step_->old_gradient_bytes, minus(old_bytes, step_->new_gradient_bytes));
+  coming_gradients_.insert(coming_gradients_.end(), shares.begin(), shares.end());
 }
 
-void Journal::note_chunked_loss(double growth) {
+// A share that is added to a gradient lasts only for a moment. Of those that an interval makes,
+// only one is certain to be there at its peak.
+size_t Journal::take_gradient_bytes() {
+  const size_t earlier_bytes = step_->new_gradient_bytes + (loss_after_ ? loss_sum_bytes_ : 0);
+  size_t largest_bytes = 0;
+  const auto node = coming_gradients_.empty() ? nullptr : torch::autograd::get_current_node();
+  for (auto& shares = coming_gradients_;
+       !shares.empty() && (!node || shares.back().node_number > node->sequence_nr());
+       shares.pop_back()) {
+    const GradientShare& share = shares.back();
+    step_->new_gradient_bytes += share.is_first && !share.is_added ? share.nbytes : 0;
+    largest_bytes = std::max(largest_bytes, share.nbytes);
+  }
+  return earlier_bytes + largest_bytes;
+}
+
+void Journal::note_chunked_loss(double growth, size_t sum_bytes) {
   if (is_open_) {
+    loss_sum_bytes_ = std::max(loss_sum_bytes_, sum_bytes);
     step_->chunk_growth = std::max(step_->chunk_growth, growth);
     loss_after_ = loss_after_.value_or(step_->count);
   }
@@ -380,6 +408,7 @@ void Journal::note_read(const Ticket* ticket, bool reader_is_trusted) {
   }
   if (auto* saved = ticket != nullptr ? ticket->entry() : nullptr) {
     interval_.number = saved->number;
+    read_bytes_ = saved->fate == Fate::kKept ? saved->nbytes : 0;
     loss_after_ = saved->number < loss_after_ ? std::nullopt : loss_after_;
     saved->reader = node_;
     saved->reader_number = node->sequence_nr();
@@ -416,7 +445,7 @@ void Journal::depart(const Reading& reading) {
     step_->certain_peak_bytes = std::max(step_->certain_peak_bytes, reading.peak.certain_bytes);
   }
   interval_.saved_bytes =
-      minus(usage.resident_bytes + usage.leaving_bytes + unrecorded_bytes_, outside_bytes_);
+      minus(usage.resident_bytes + usage.leaving_bytes + unrecorded_bytes(), outside_bytes_);
   interval_.freed_bytes = usage.freed_bytes;
   interval_.weight_bytes = usage.weights.resident_bytes;
   evictable_bytes_ = reading.evictable_bytes;
@@ -425,7 +454,7 @@ void Journal::depart(const Reading& reading) {
 
 void Journal::note_state(const Reading& reading) {
   const plan::Usage& usage = reading.usage;
-  const size_t activations = minus(usage.resident_bytes + unrecorded_bytes_, outside_bytes_);
+  const size_t activations = minus(usage.resident_bytes + unrecorded_bytes(), outside_bytes_);
   step_->state_bytes = std::min(
       step_->state_bytes, minus(usage.used_bytes, activations + usage.weights.resident_bytes));
   // The CPU's smallest tensors are not counted as such, so only records may be taken away.
@@ -439,7 +468,7 @@ void Journal::note_peak(const Reading& reading) {
   const Gauge::Peak& peak = reading.peak;
   const plan::Weights& weights = reading.usage.weights;
   const size_t saved_bytes =
-      reading.usage.resident_bytes + reading.usage.leaving_bytes + unrecorded_bytes_;
+      reading.usage.resident_bytes + reading.usage.leaving_bytes + unrecorded_bytes();
   interval_.held_bytes =
       int64_t(reading.tensor_bytes + reading.shared_bytes) - int64_t(saved_bytes + outside_bytes_);
   interval_.peak_bytes = std::max(interval_.peak_bytes, peak.nbytes);
@@ -455,9 +484,12 @@ void Journal::note_peak(const Reading& reading) {
   const int64_t untracked_bytes = int64_t(reading.usage.used_bytes) - int64_t(reading.tensor_bytes);
   const int64_t peak_tensor_bytes = int64_t(peak.likely_bytes) - untracked_bytes;
   step.other_bytes = std::max(step.other_bytes, untracked_bytes - int64_t(weights.resident_bytes));
-  interval_.needed_bytes = peak_tensor_bytes - int64_t(evictable_bytes_);
-  interval_.chunk_bytes =
-      loss_after_ ? std::max<int64_t>(peak_tensor_bytes - int64_t(tensor_bytes_), 0) : 0;
+  // In a larger step, small saves could leave too, and a read may or may not need a source.
+  interval_.needed_bytes = peak_tensor_bytes + int64_t(std::exchange(read_bytes_, 0) / 2) -
+                           int64_t(evictable_bytes_ + (device_.is_cpu() ? 0 : small_bytes_));
+  interval_.gradient_bytes = take_gradient_bytes();
+  const int64_t made_bytes = peak_tensor_bytes - int64_t(tensor_bytes_ + loss_sum_bytes_);
+  interval_.chunk_bytes = loss_after_ ? std::max<int64_t>(made_bytes, 0) : 0;
 }
 
 void Journal::end_interval() {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "facts.h"
+#include "offload/core/backward_pass.h"
 #include "offload/core/ledger.h"
 #include "offload/observe/gauge.h"
 
@@ -67,9 +68,10 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   void note_shape(const at::Tensor& tensor);
   void note_region(bool is_kept);
   void note_second_run(int cause, const std::string& op);
-  void note_gradients(size_t old_bytes, size_t new_bytes);
-  // A chunked loss begins, whose chunks could grow so many times with the batch.
-  void note_chunked_loss(double growth);
+  void note_gradients(const std::vector<GradientShare>& shares);
+  // A chunked loss begins, whose chunks could grow so many times with the batch. It sums the
+  // head's gradient in `sum_bytes`.
+  void note_chunked_loss(double growth, size_t sum_bytes);
   void note_chunked_mlp();
   void note_weight_trip(size_t nbytes, bool is_outward);
   std::unique_ptr<Span> time_wait_for_weight(size_t nbytes);
@@ -108,9 +110,14 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
   friend class Ticket;
   class Notes;
 
-  std::shared_ptr<Ticket> ticket_for(const at::Tensor& tensor, size_t nbytes, Record* record);
+  std::shared_ptr<Ticket> ticket_for(
+      const at::Tensor& tensor, size_t nbytes, Record* record, Reason reason);
+  size_t unrecorded_bytes() const {
+    return small_bytes_ + other_unrecorded_bytes_;
+  }
   void add_entry(Ticket& ticket, const at::Tensor& tensor, Reason reason);
   void note_state(const Reading& reading);
+  size_t take_gradient_bytes();
   void note_peak(const Reading& reading);
   void end_interval();
 
@@ -126,15 +133,18 @@ class Journal final : public Listener, public std::enable_shared_from_this<Journ
 
   Interval interval_;
   size_t evictable_bytes_ = 0, tensor_bytes_ = 0;  // At its start.
+  size_t read_bytes_ = 0;  // Of what backward has read during it, if that had stayed.
   // While a chunked loss runs, forward or backward: how many storages were saved before it.
   std::optional<size_t> loss_after_;
+  size_t loss_sum_bytes_ = 0;
+  std::vector<GradientShare> coming_gradients_;  // The next is last.
   const char* op_ = nullptr;
   const char* node_ = nullptr;  // It made what was last saved, or is reading in backward.
   size_t intervals_ = 0, intervals_per_point_ = 1;
 
   // Saves that stay with no record. Each holds its storage, so no other can appear at its address.
   std::unordered_map<const void*, std::weak_ptr<Ticket>> unrecorded_;
-  size_t unrecorded_bytes_ = 0;
+  size_t small_bytes_ = 0, other_unrecorded_bytes_ = 0;
   // Records that autograd did not see made, and that others have always held: inputs, buffers, and
   // the aliases of weights that compiled code saves. They are state, and not activations.
   size_t outside_bytes_ = 0;

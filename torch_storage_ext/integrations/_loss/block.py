@@ -22,6 +22,7 @@ from torch_storage_ext._torch.deferral import is_compiled, is_sharded
 from torch_storage_ext._torch.dynamo import outside_dynamo
 from torch_storage_ext._torch.reruns import Reach
 from torch_storage_ext.integrations._loss import losses, ops, sizing, views
+from torch_storage_ext.integrations._loss.chunks import wide
 from torch_storage_ext.integrations._loss.logits import LazyLogits, Tally, obstacle_in
 from torch_storage_ext.integrations._loss.recipe import Leaf, Op, Recipe
 from torch_storage_ext.integrations._loss.tiles import sized_tiles
@@ -92,7 +93,8 @@ class Block:
                 self.tally.obstacle = f"its output head works on a {type(each).__name__}"
                 return None
         sizes = {"tokens": input.shape[:-1].numel(), "width": self._width}
-        _C.note_chunked_loss(input.device, sizing.chunk_growth(**sizes))
+        sum_bytes = weight.requires_grad * weight.numel() * wide(weight.dtype).itemsize
+        _C.note_chunked_loss(input.device, sizing.chunk_growth(**sizes), sum_bytes)
         is_generating = self._is_only_for_logits() and input.dim() == 3 and input.shape[1] == 1
         if is_generating or not sizing.is_worth_chunking(**sizes, words=self._words):
             self.tally.chunked_count += 1
