@@ -55,6 +55,12 @@ void Schedule::add_use(
   }
 }
 
+void Schedule::end_use(Record& record) {
+  if (auto& places = record.need.places; record.need.progress == progress_) {
+    places.erase(std::remove(places.begin(), places.end(), progress_->place), places.end());
+  }
+}
+
 void Schedule::expect(Record& record) {
   if (record.state() == State::kIdle && !record.is_claimed() && record.need.is_expected()) {
     record.settle();
@@ -110,7 +116,7 @@ std::optional<size_t> Schedule::rise_before(size_t place, size_t max_uses) const
         return std::nullopt;
       }
       const auto record = use->second.record.lock();
-      if (record && record->need.progress == progress_) {
+      if (record && record->need.progress == progress_ && !record->need.places.empty()) {
         const bool is_absent =
             record->state() == State::kAway || record->state() == State::kDropped;
         rise += is_absent && record->need.next_place() == at ? record->nbytes : 0;

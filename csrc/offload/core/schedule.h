@@ -21,6 +21,8 @@ class Schedule {
   // The pass has reached this place, unless it is past it. What the next `nodes` nodes read is not
   // to leave, and SIZE_MAX means all of them.
   void advance_to(size_t place, size_t nodes);
+  // The current node has no more need of a record that it used only to rebuild another.
+  void end_use(Record& record);
   void finish() {
     advance_to(SIZE_MAX, 0);
     ledger_->take_departed();

@@ -223,6 +223,17 @@ void BudgetMover::advance(const std::shared_ptr<Schedule>& schedule, size_t plac
   planner_.note_backward_at(schedule->forward_seconds());
 }
 
+// Where memory is shortest, the sources must not stay beside what the node is about to make.
+void BudgetMover::after_rebuild(Schedule& schedule, const Records& sources) {
+  if (planner_.mode() == plan::Mode::kWaiting) {
+    for (const auto& source : sources) {
+      schedule.end_use(*source);
+    }
+    ledger->collect(sources.size());
+    balance(Phase::kBackward, {});
+  }
+}
+
 bool BudgetMover::on_arrival(const plan::DecisionPoint& point, const Journal::Reading& now) {
   planner_.arrive(point, now.usage, now.peak);
   constexpr size_t kMaxUnoffered = 1 << 14;

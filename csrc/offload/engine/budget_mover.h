@@ -19,6 +19,7 @@ class BudgetMover final : public Mover, private plan::Units {
   void note_save(Record* record, size_t nbytes) override;
   void note_op(OpCall& call) override;
   void advance(const std::shared_ptr<Schedule>& schedule, size_t place) override;
+  void after_rebuild(Schedule& schedule, const Records& sources) override;
   bool needs_schedule() const override {
     return !is_at_rest_;
   }

@@ -39,8 +39,9 @@ class Mover {
   void decide(const plan::DecisionPoint& point, const Records& wanted = {}, size_t scans = 0);
   // These come before and after a read in a backward pass, which is at this place in its order.
   virtual void advance(const std::shared_ptr<Schedule>& schedule, size_t place) = 0;
+  virtual void after_rebuild(Schedule& /*schedule*/, const Records& /*sources*/) {}
   void prefetch(Schedule& schedule);
-  // Until then, those two need not be called.
+  // Until then, those need not be called.
   virtual bool needs_schedule() const {
     return true;
   }

@@ -185,9 +185,14 @@ at::Tensor Engine::unpack(const Packed& packed) {
       observe_this_node(engine);
     }
   }
+  Records sources = schedule ? with_sources(packed.records()) : Records();
+  sources.erase(sources.begin(), sources.begin() + (schedule ? packed.records().size() : 0));
   at::Tensor tensor = packed.read(is_trusted);
   if (packed.checks_version) {
     packed.require_unmodified();
+  }
+  if (!sources.empty()) {
+    mover->after_rebuild(*schedule, std::exchange(sources, {}));
   }
   if (schedule) {
     mover->prefetch(*schedule);

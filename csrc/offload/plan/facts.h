@@ -129,6 +129,7 @@ struct EvictionCost {
   bool must_wait = false;                   // Somebody else holds it, or a source of it, for now.
   size_t region_bytes = 0;                  // Of the region that would take it along.
   bool is_arriving = false;
+  size_t rebuild_bytes = 0;  // The most that rebuilding it needs at once, with its sources.
 };
 
 // The one question that the planner asks.

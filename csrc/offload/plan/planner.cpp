@@ -198,7 +198,9 @@ std::optional<Candidate> Planner::appraise(
   }
   const bool is_held_for_good =
       cost->kind == UnitKind::kRecord && cost->must_wait && newest_unit_ - unit > kPatienceUnits;
-  if (!cost->rebuild_seconds || is_held_for_good ||
+  const bool would_not_fit = traits_.offloads && headroom_bytes() > 0 &&
+                             cost->rebuild_bytes > less_by(headroom_bytes(), other_bytes);
+  if (!cost->rebuild_seconds || is_held_for_good || would_not_fit ||
       cost->chain.nbytes + cost->dependents.nbytes > max_chain_bytes ||
       cost->chain.length + cost->dependents.length > kMaxChainLength) {
     return Candidate{unit, *cost};

@@ -307,6 +307,14 @@ std::optional<plan::EvictionCost> Replay::eviction_cost() {
   } else if ((draft_ = draft_program(*record)) && !outlives_a_region(*record, *draft_)) {
     cost.rebuild_seconds = draft_->seconds;
     cost.chain = draft_->chain;
+    size_t last_bytes = 0;  // Each step reads the results of the one before it.
+    for (const auto& step : draft_->steps) {
+      const size_t nbytes = step->result_bytes + std::exchange(last_bytes, step->result_bytes);
+      cost.rebuild_bytes = std::max(cost.rebuild_bytes, nbytes);
+    }
+    for (const auto& source : with_sources(draft_->sources)) {
+      cost.rebuild_bytes += source->nbytes;
+    }
     cost.dependents = record->attached<Lineage>()->dependents();
     cost.must_wait |= draft_->must_wait;
   }
