@@ -208,9 +208,10 @@ def test_no_limit_is_what_the_device_can_give(model):
     sim_device.empty_caches()
     with sim_device.capacity(capacity):
         peaks = list(steady(tse.MemoryBudget(min_bytes=llama.MIN_BYTES), model))
+        reserved = torch.accelerator.max_memory_reserved()
         with pytest.raises(torch.OutOfMemoryError):
             list(steady(PLAIN, model))
-    assert 0.8 * capacity < max(peaks) <= 0.9 * capacity
+    assert max(peaks) <= 0.9 * capacity < reserved <= 0.95 * capacity
 
 
 @pytest.mark.sim

@@ -225,10 +225,10 @@ void BudgetMover::advance(const std::shared_ptr<Schedule>& schedule, size_t plac
 
 // Where memory is shortest, the sources must not stay beside what the node is about to make.
 void BudgetMover::after_rebuild(Schedule& schedule, const Records& sources) {
+  for (const auto& source : sources) {
+    schedule.end_use(*source);
+  }
   if (planner_.mode() == plan::Mode::kWaiting) {
-    for (const auto& source : sources) {
-      schedule.end_use(*source);
-    }
     ledger->collect(sources.size());
     balance(Phase::kBackward, {});
   }
