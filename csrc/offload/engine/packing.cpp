@@ -14,6 +14,15 @@ bool is_inside_custom_backward() {
   return node && !compat::is_built_in(*node);
 }
 
+// The schedule expects them even for a record that is back already.
+Records sources_of(const Records& records) {
+  Records sources;
+  for (const auto& record : records) {
+    sources.append(record->rebuilder() ? record->rebuilder()->sources() : Records());
+  }
+  return with_sources(std::move(sources));
+}
+
 // A weight's size does not grow with the batch, but it tells one layer from another.
 plan::DecisionPoint point_of(const at::Tensor& tensor) {
   const Phase phase = compat::backward_pass_id() < 0 ? Phase::kForward : Phase::kBackward;
@@ -185,8 +194,7 @@ at::Tensor Engine::unpack(const Packed& packed) {
       observe_this_node(engine);
     }
   }
-  Records sources = schedule ? with_sources(packed.records()) : Records();
-  sources.erase(sources.begin(), sources.begin() + (schedule ? packed.records().size() : 0));
+  Records sources = schedule ? sources_of(packed.records()) : Records();
   at::Tensor tensor = packed.read(is_trusted);
   if (packed.checks_version) {
     packed.require_unmodified();
