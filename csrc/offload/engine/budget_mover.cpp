@@ -77,8 +77,8 @@ void BudgetMover::watch_weights_if_needed() {
 }
 
 void BudgetMover::end_pass() {
+  weights_.end_step();
   Mover::end_pass();
-  weights_.finish_copies();  // The optimizer is about to need the room.
 }
 
 std::optional<Terms> BudgetMover::on_step_begun() {
@@ -181,30 +181,39 @@ void BudgetMover::note_use(const WeightUse& use, bool is_backward) {
   if (!weights_.is_watching()) {
     return;
   }
-  const size_t away_bytes = weights_.note_use(use, is_backward);
-  // A replay has claimed records, so the planner cannot act until it is over.
-  if (!OwnOps::are_running()) {
-    wanted_weight_bytes_ = away_bytes;
+  // A replay is no part of the schedule. It has claimed records, so only weights can make room.
+  const bool is_replay = OwnOps::are_running();
+  if (!is_replay) {
+    wanted_weight_bytes_ = weights_.note_use(use, is_backward);
     const auto forgets_them = c10::make_scope_exit([&] { wanted_weight_bytes_ = 0; });
     const Phase phase = is_backward ? Phase::kBackward : Phase::kForward;
     decide({phase, ~use.weights[0]->nbytes, use.input_bytes, use.result_bytes});
   }
   for (const auto& weight : use.weights) {
-    if (weights_.can_fetch(*weight)) {
-      if (const auto move = planner_.move_for_use(usage(), weight->nbytes);
-          move.kind == MoveKind::kFetch) {
-        planner_.note_move(move);
-        weights_.fetch(*weight, move.due_seconds);
-      }
-    }
+    fetch_for_use(*weight, is_replay ? rebuild_bytes_ : use.result_bytes);
   }
   // A copy waits for the stream that starts it, so these start before that waits for its own.
-  prefetch_weights();
+  if (!is_replay) {
+    prefetch_weights();
+  }
   for (const auto& weight : use.weights) {
     planner_.note_wait(weights_.take_up(*weight));
   }
   depart();
   costs_.start();
+}
+
+void BudgetMover::fetch_for_use(Weight& weight, size_t other_bytes) {
+  while (weights_.can_fetch(weight)) {
+    const plan::Move move = planner_.move_for_use(usage(), weight.nbytes, other_bytes);
+    make(move);
+    if (move.kind == MoveKind::kNone) {
+      return;
+    }
+    if (move.kind == MoveKind::kFetch) {
+      weights_.fetch(weight, move.due_seconds);
+    }
+  }
 }
 
 void BudgetMover::prefetch_weights() {
@@ -260,6 +269,7 @@ void BudgetMover::balance(Phase phase, const Records& wanted) {
       demand.nbytes += record->nbytes;
     }
   }
+  rebuild_bytes_ = demand.nbytes + demand.working_bytes;
   plan::Move move;
   do {
     offer_units(/*all=*/false);

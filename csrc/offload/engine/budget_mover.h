@@ -66,6 +66,7 @@ class BudgetMover final : public Mover, private plan::Units {
   void drop(plan::UnitId number);
   void note_stream();
   void watch_weights_if_needed();
+  void fetch_for_use(Weight& weight, size_t other_bytes);
   void prefetch_weights();
 
   const PyLimit limit_;
@@ -73,8 +74,8 @@ class BudgetMover final : public Mover, private plan::Units {
   const size_t min_bytes_;
   plan::Planner planner_;
   WeightMover weights_;
-  size_t wanted_weight_bytes_ = 0;  // At the current decision point.
-  bool is_at_rest_ = false;         // There is ample room, and nothing has left.
+  size_t wanted_weight_bytes_ = 0, rebuild_bytes_ = 0;  // At the current decision point.
+  bool is_at_rest_ = false;  // There is ample room, and nothing has left.
   Costs costs_;
   DrawCounts draw_counts_;
   std::map<plan::UnitId, std::weak_ptr<Region>> regions_;

@@ -87,7 +87,7 @@ std::optional<at::Tensor> RegionRuns::read(const Region::Save& save) {
 void RegionRuns::prepare_second_run() {
   saves_again_ = 0;
   if (const auto mover = mover_.lock()) {
-    mover->decide({Phase::kBackward, /*name=*/1, region_->nbytes()});
+    mover->decide({Phase::kBackward, /*name=*/1});
     mover->journal->note_second_run(int(region_->doubt().cause), region_->doubt().op);
   }
   second_run_ = region_->begin_second_run();

@@ -92,6 +92,7 @@ void WeightMover::evict_last(double due_seconds) {
   if (!weight) {
     return;
   }
+  has_evicted_ |= weight->kind == Weight::Kind::kWeight;
   arrival_seconds_.erase(weight.get());
   if (weight->place() != Place::kOnDevice) {
     weight->drop();

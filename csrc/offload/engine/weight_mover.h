@@ -24,9 +24,13 @@ class WeightMover {
   }
   // Finds out where each weight is, since Python moves them between steps.
   void begin_forward();
-  // Whether a pass will need one that is away.
+  // Whether a pass will need one that is away, or has had to send one away.
   bool must_stream() const {
-    return schedule_.has_used_one_away();
+    return schedule_.has_used_one_away() || has_evicted_ || last_step_evicted_;
+  }
+  void end_step() {
+    finish_copies();  // The optimizer is about to need the room.
+    last_step_evicted_ = std::exchange(has_evicted_, false);
   }
   // Seeing every op costs the host time. No weight moves while they are not watched, and watching
   // must not begin inside a call that may be using one.
@@ -71,6 +75,7 @@ class WeightMover {
   std::vector<std::shared_ptr<Weight>> managed_;
   WeightSchedule schedule_;
   std::shared_ptr<void> use_watch_;
+  bool has_evicted_ = false, last_step_evicted_ = false;
   std::deque<Leaving> leaving_;
   std::unordered_map<const Weight*, double> arrival_seconds_;
 };

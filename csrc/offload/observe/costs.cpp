@@ -37,6 +37,12 @@ void Costs::begin_step() {
     const Sample& sample = samples_.front();
     learn(sample.key, sample.work, sample.began->elapsedTime(*sample.ended) / 1e3);
   }
+  if (++steps_ <= kStepsThatAreAllTimed || (steps_ & (steps_ - 1)) == 0) {
+    for (auto& [key, kind] : kinds_) {
+      kind.samples = 0;
+    }
+    wants_timing_ = true;
+  }
   is_timing_ = std::exchange(wants_timing_, false);
   began_seconds_ = 0;
   began_ = nullptr;

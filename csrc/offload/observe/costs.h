@@ -14,7 +14,7 @@ namespace tse::offload {
 // Calls of one op, with sizes within a factor of two, share a rate: the best that was seen, since
 // whatever disturbs a measurement only makes it longer. An op is timed from the end of the engine's
 // work after the op before it. The CPU's are timed by the clock, and an accelerator's by events,
-// but only in the steps after new kinds of call have turned up.
+// but only in the first steps, ever more rarely after them, and when new kinds of call turn up.
 class Costs {
  public:
   explicit Costs(c10::Device device) : device_(device) {}
@@ -33,6 +33,8 @@ class Costs {
  private:
   // An accelerator times each kind of call this often.
   static constexpr int kTimingsOfEachKind = 3;
+  // In these, ops are held up by kernels that load and by memory that is mapped or pinned.
+  static constexpr uint64_t kStepsThatAreAllTimed = 3;
   // For calls that have not been timed yet. These are about a large GPU's.
   static constexpr double kUntimedSecondsPerByte = 1e-12, kUntimedSecondsPerFlop = 1e-14;
 
@@ -74,6 +76,7 @@ class Costs {
   // of the last two means anything.
   std::unordered_map<size_t, Rate> by_op_;
   Rate per_byte_{kUntimedSecondsPerByte}, per_flop_{kUntimedSecondsPerFlop};
+  uint64_t steps_ = 0;
   double began_seconds_ = 0;
   std::unique_ptr<c10::Event> began_;
   std::optional<c10::Stream> began_on_;

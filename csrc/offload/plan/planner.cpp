@@ -155,8 +155,7 @@ bool Planner::may_pass_target() const {  // Rule 3.
 }
 
 bool Planner::must_act_before(const Usage& usage, size_t more_bytes) const {
-  const size_t usable_bytes = share_of(step_.start.capacity_bytes, traits_.usable_share);
-  return usage.used_bytes + more_bytes > (may_pass_target() ? usable_bytes : target_bytes(usage));
+  return usage.used_bytes + more_bytes > (may_pass_target() ? usable_bytes() : target_bytes(usage));
 }
 
 // The clock may be off, so a copy gets as long again before the device waits for it.
@@ -244,6 +243,13 @@ Move Planner::next_move(const Usage& usage, const Units& units, Demand demand) c
     return {Move::Kind::kMeasureLink};
   }
   const Move move = level == Pressure::kNone ? Move{} : relieve(usage, units, level);
+  const size_t wanted_bytes = usage.used_bytes + demand.nbytes;
+  if (move.kind == Move::Kind::kStuck && usage.weights.last_here &&  // Rule 9.
+      (streams() || point_.phase != Phase::kBackward ||
+       wanted_bytes + rise_.likely_bytes > usable_bytes() ||
+       wanted_bytes + std::max(known_rise_bytes_, demand.working_bytes) > target_bytes(usage))) {
+    return evict_weight(*usage.weights.last_here);
+  }
   return move.kind == Move::Kind::kNone && wants_to_copy ? copy_early(usage, units) : move;
 }
 
@@ -306,10 +312,8 @@ Move Planner::relieve(const Usage& usage, const Units& units, Pressure level) co
       return copy;
     }
   }
-  if (is_needed) {
-    return weight ? evict_weight(*weight) : Move{Move::Kind::kStuck};
-  }
-  return to_drop ? Move{Move::Kind::kDrop, *to_drop} : Move{};
+  return to_drop ? Move{Move::Kind::kDrop, *to_drop}
+                 : Move{is_needed ? Move::Kind::kStuck : Move::Kind::kNone};
 }
 
 Move Planner::copy_early(const Usage& usage, const Units& units) const {  // Rule 5.
@@ -383,7 +387,7 @@ Move Planner::move_for_weights(const Usage& usage) const {  // Rule 10.
   const size_t missing_bytes =
       less_by(usage.used_bytes + rise_bytes + next->nbytes, target_bytes(usage));
   if (missing_bytes == 0) {
-    return move_for_use(usage, next->nbytes);
+    return fetch_weight(next->nbytes);
   }
   // All that the pass is done with will have to go, and the link out is idle meanwhile.
   if (last && usage.weights.leaving_bytes < usage.weights.away_bytes + missing_bytes &&
@@ -396,12 +400,20 @@ Move Planner::move_for_weights(const Usage& usage) const {  // Rule 10.
                              : Move{};
 }
 
-Move Planner::move_for_use(const Usage& usage, size_t nbytes) const {
-  const size_t usable_bytes = share_of(step_.start.capacity_bytes, traits_.usable_share);
+Move Planner::move_for_use(const Usage& usage, size_t nbytes, size_t other_bytes) const {
+  const size_t wanted_bytes = usage.used_bytes + nbytes + other_bytes;
+  if (const auto& copy = usage.weights.oldest_copy; copy && wanted_bytes > target_bytes(usage)) {
+    return {Move::Kind::kFinishOldestWeight, {}, copy->due_seconds};
+  }
+  if (usage.weights.last_here && wanted_bytes > target_bytes(usage)) {
+    return evict_weight(*usage.weights.last_here);
+  }
+  return wanted_bytes > usable_bytes() ? Move{} : fetch_weight(nbytes);
+}
+
+Move Planner::fetch_weight(size_t nbytes) const {
   const Candidate weight{0, {UnitKind::kReturned, nbytes}};
-  return usage.used_bytes + nbytes + point_.result_bytes > usable_bytes
-             ? Move{}
-             : Move{Move::Kind::kFetch, weight, clock_.due_seconds(LinkClock::kIn, nbytes)};
+  return {Move::Kind::kFetch, weight, clock_.due_seconds(LinkClock::kIn, nbytes)};
 }
 
 }  // namespace tse::plan

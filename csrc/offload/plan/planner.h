@@ -19,8 +19,9 @@
 // 7. A prefetch starts when the link would otherwise be late, if all that comes before its use fits
 //    beside it. One that is due may drop what is cheaper than waiting for it.
 // 8. After a step has run out of memory, steps of its size keep no region, and have a lower target.
-// 9. A managed weight leaves only if nothing else can. A step that begins with some away *streams*:
-//    it keeps no region, and all weights but the next few have the price of the link.
+// 9. A managed weight leaves only if nothing else can, and not for backward's wide guesses unless
+//    the card is at stake. The next step then *streams*, as does one that begins with some away: it
+//    keeps no region, and all weights but the next few have the price of the link.
 // 10. Weights are fetched in the order of their use, as soon as there is room, or in the place of
 //    one that the pass is done with. The next few may take the place of any that is needed later.
 // 11. A step that begins above its limit aims at the least peak that the last one could have had.
@@ -110,8 +111,8 @@ class Planner {
   Move move_for(const Fetch& fetch, const Usage& usage, const Units& units) const;
   // The same for the weight that is needed first of those that are away.
   Move move_for_weights(const Usage& usage) const;
-  // For a weight that is about to be used: `kFetch`, unless the device cannot hold it.
-  Move move_for_use(const Usage& usage, size_t nbytes) const;
+  // And for one that is needed now, beside `other_bytes`. It stays at home if the card is full.
+  Move move_for_use(const Usage& usage, size_t nbytes, size_t other_bytes) const;
   Mode mode() const;
   // Whether no move is near, so that the units need not be offered yet.
   bool is_at_ease(const Usage& usage) const {
@@ -146,6 +147,9 @@ class Planner {
   bool streams() const {
     return step_.start.streamed_bytes.has_value();
   }
+  size_t usable_bytes() const {
+    return share_of(step_.start.capacity_bytes, traits_.usable_share);
+  }
   size_t headroom_bytes() const;
   size_t margin_bytes() const;
   size_t target_bytes(const Usage& usage) const;
@@ -160,6 +164,7 @@ class Planner {
   std::optional<Candidate> appraise(UnitId unit, const Usage& usage, const Units& units) const;
   std::optional<Candidate> cheapest(const Usage& usage, const Units& units, Pressure level) const;
   Move copy_dearest(const Usage& usage, const Units& units, bool is_needed) const;
+  Move fetch_weight(size_t nbytes) const;
   Move evict_weight(const Weights::One& weight) const;
   Move relieve(const Usage& usage, const Units& units, Pressure level) const;
   Move copy_early(const Usage& usage, const Units& units) const;

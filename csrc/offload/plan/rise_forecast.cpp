@@ -109,8 +109,9 @@ std::optional<RiseForecast::Rise> RiseForecast::recall(const Histories& historie
 size_t RiseForecast::guess_bytes() const {
   const size_t nbytes = share_of(std::max(largest_rise_bytes_, current_bytes_), kUnknownRiseFactor);
   const auto similar = after_this_node_ ? recall(*after_this_node_) : std::nullopt;
-  const size_t node_bytes =
-      after_this_node_ ? share_of(recent_[0].nbytes, kTensorsOfAnUnknownNode) : 0;
+  const size_t read_bytes =
+      after_this_node_ ? std::min(recent_[0].nbytes, recent_[0].result_bytes) : 0;
+  const size_t node_bytes = share_of(read_bytes, kTensorsOfAnUnknownNode);
   return similar ? std::min(nbytes, similar->likely_bytes) : std::max(nbytes, node_bytes);
 }
 
