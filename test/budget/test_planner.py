@@ -1,4 +1,4 @@
-"""The planner by itself. It is compiled without torch, and drives toy_device.cpp.
+"""The planner by itself. It is compiled without torch, and drives the two toy devices beside this.
 
 Each class tests one of Note [The planner's rules].
 """
@@ -28,27 +28,51 @@ class Step(NamedTuple):
     record_bytes: int = MB
     loss_bytes: int = 0
     fails: bool = False
+    last_bytes: int = 0
 
 
 STEP = Step()
 
 
-@pytest.fixture(scope="module")
-def train(tmp_path_factory):
-    program = tmp_path_factory.mktemp("planner") / "toy_device"
+def build_toy(name, folder):
+    """Returns a function that runs it."""
+    program = folder / name
     unit = program.with_suffix(".cpp")
-    sources = [Path(__file__).with_name("toy_device.cpp"), *(ENGINE / "plan").glob("*.cpp")]
+    sources = [Path(__file__).with_name(unit.name), *(ENGINE / "plan").glob("*.cpp")]
     unit.write_text("".join(f'#include "{each}"\n' for each in sources))
     flags = ["-std=c++17", f"-I{ENGINE.parent}", "-o", program]
     subprocess.run([*compiler_command(), *flags, unit], check=True)
 
-    def run(steps, limit=-1, link=FAST, *, card=1e15, offload=True, regions=False, cpu=False):
+    def run(steps, *arguments):
         output = subprocess.check_output(
-            [program, *(str(float(each)) for each in (limit, card, link, offload, regions, cpu))],
+            [program, *(str(float(each)) for each in arguments)],
             input="\n".join(" ".join(str(int(each)) for each in step) for step in steps),
             text=True,
         )
         return [Counter(json.loads(f"{{{line}}}")) for line in output.splitlines()]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    toy = build_toy("toy_device", tmp_path_factory.mktemp("planner"))
+
+    def run(
+        steps, limit=-1, link=FAST, *, card=1e15, offload=True, regions=False, cpu=False, base=0
+    ):
+        return toy(steps, limit, card, link, offload, regions, cpu, base)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def stream(tmp_path_factory):
+    """Four steps over 20 MB of weights."""
+    toy = build_toy("toy_weights", tmp_path_factory.mktemp("planner"))
+
+    def run(limit, link=FAST, *, loss_bytes=0, written=False):
+        return toy([[loss_bytes]] * 4, limit, link, written)
 
     return run
 
@@ -202,6 +226,41 @@ class TestAfterAFailure:
         assert (
             after["kept"] == (12 + 4) * MB
         )  # The inputs, and the regions of the first eight saves.
+
+
+class TestWeights:
+    def test_none_leaves_while_there_is_room(self, stream):
+        steps = stream(23 * MB, loss_bytes=MB)
+        assert [(step["evicted"], step["keeps regions"]) for step in steps] == [(0, 1)] * 4
+
+    def test_they_make_room_for_the_loss_and_the_next_steps_stream(self, stream):
+        steps = stream(23 * MB, loss_bytes=8 * MB)
+        assert max(step["peak"] for step in steps) <= 23 * MB
+        assert [step["keeps regions"] for step in steps] == [1, 0, 0, 0]
+
+    @pytest.mark.parametrize("written", [False, True])
+    def test_each_that_cannot_stay_comes_once_in_a_pass_and_in_time(self, written, stream):
+        step = stream(8.5 * MB, 5e-10, written=written)[-1]
+        assert step["fetched"] == 2 * (20 - 8)
+        assert step["copied"] == step["fetched"] * written
+        assert step["late"] == step["waited"] == 0
+        assert step["peak"] <= 8.5 * MB
+
+    def test_with_room_for_two_the_next_is_still_fetched_ahead(self, stream):
+        step = stream(2.5 * MB, loss_bytes=MB // 4)[-1]
+        assert step["late"] == step["waited"] == 0
+        assert step["peak"] <= 2.5 * MB
+
+
+class TestAStepThatBeginsAboveItsLimit:
+    def test_it_keeps_what_does_not_raise_its_peak(self, train):
+        first, _, third = train([Step(last_bytes=50 * MB)] * 3, MB, base=2 * MB, regions=True)
+        assert evicted(first) > evicted(third) == 0
+        assert third["peak"] == first["peak"]
+
+    def test_it_evicts_what_does(self, train):
+        first, _, third = train([STEP] * 3, MB, base=2 * MB, regions=True)
+        assert third["peak"] <= first["peak"] + MB < PLAIN_PEAK / 4
 
 
 def test_includes_run_one_way_and_the_planner_has_none_of_torch():

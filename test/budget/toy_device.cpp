@@ -1,12 +1,12 @@
 // Drives the planner through training steps on a device that is only numbers.
 //
-//     toy_device LIMIT CAPACITY LINK_SECONDS_PER_BYTE OFFLOADS HAS_REGIONS IS_CPU < steps
+//     toy_device LIMIT CAPACITY LINK_SECONDS_PER_BYTE OFFLOADS HAS_REGIONS IS_CPU BASE < steps
 //
 // A limit of -1 is the default. Each line of input is a step: the size of every record, what the
-// loss needs beside them, and whether the loss then runs out of memory. A step has twelve layers.
-// Each saves a record that is cheap to rebuild, one that is dear, and one that cannot be rebuilt.
-// With regions, the first two form one, and the third is its input. Each line of output is a step's
-// results, as the members of a JSON object.
+// loss needs beside them, whether the loss then runs out of memory, and what the end of backward
+// needs. A step has twelve layers. Each saves a record that is cheap to rebuild, one that is dear,
+// and one that cannot be rebuilt. With regions, the first two form one, and the third is its input.
+// Each line of output is a step's results, as the members of a JSON object.
 #include <array>
 #include <cassert>
 #include <deque>
@@ -32,7 +32,7 @@ class Toy final : public Units {
   Toy(Traits traits, StepStart start, double link, bool has_regions)
       : start_(start), link_(link), has_regions_(has_regions), planner_(traits) {}
 
-  void train(size_t nbytes, size_t loss_bytes, bool fails) {
+  void train(size_t nbytes, size_t loss_bytes, bool fails, size_t last_bytes) {
     nbytes_ = nbytes;
     results_ = {};
     now_ = out_until_ = in_until_ = 0;
@@ -47,6 +47,8 @@ class Toy final : public Units {
       planner_.note_failure();
     } else {
       backward();
+      decide({Phase::kBackward, kKinds});
+      use(last_bytes);
       planner_.end_step(take_peak());
     }
     records_.clear();
@@ -171,7 +173,7 @@ class Toy final : public Units {
     Usage usage;
     usage.resident_bytes = bytes(State::kKept) + bytes(State::kArriving);
     usage.leaving_bytes = bytes(State::kLeaving);
-    usage.used_bytes = usage.resident_bytes + usage.leaving_bytes;
+    usage.used_bytes = start_.base_bytes + usage.resident_bytes + usage.leaving_bytes;
     usage.freed_bytes = int64_t(bytes(State::kAway) + bytes(State::kDropped));
     usage.free_buffer_bytes = less_by(pinned_bytes_, bytes(State::kAway) + usage.leaving_bytes);
     usage.copy_count = copies_.size();
@@ -258,8 +260,9 @@ int main(int /*count*/, char** arguments) {
   Traits traits = number(6) ? kCpu : kAccelerator;
   traits.offloads = number(4);
   const auto limit = number(1) < 0 ? std::nullopt : std::optional(size_t(number(1)));
-  Toy device(traits, {limit, size_t(number(2))}, number(3), number(5));
-  for (size_t nbytes, loss_bytes, fails; std::cin >> nbytes >> loss_bytes >> fails;) {
-    device.train(nbytes, loss_bytes, fails);
+  Toy device(traits, {limit, size_t(number(2)), size_t(number(7))}, number(3), number(5));
+  for (size_t nbytes, loss_bytes, fails, last_bytes;
+       std::cin >> nbytes >> loss_bytes >> fails >> last_bytes;) {
+    device.train(nbytes, loss_bytes, fails, last_bytes);
   }
 }

@@ -89,7 +89,7 @@ def test_compute_hides_the_weights_trips(name, length):
     stack, frozen_bytes = build(name)
     _, peak, seconds = [step(PLAIN, stack, length) for _ in range(2)][-1]
     budget = managing(stack, peak - 0.7 * frozen_bytes)
-    assert [step(budget, stack, length) for _ in range(3)][-1][2] <= 1.05 * seconds
+    assert [step(budget, stack, length) for _ in range(5)][-1][2] <= 1.05 * seconds
 
 
 @needs_barrier

@@ -77,7 +77,7 @@ void BudgetMover::watch_weights_if_needed() {
 }
 
 void BudgetMover::end_pass() {
-  weights_.end_step();
+  weights_.end_step(planner_.had_to_wait());
   Mover::end_pass();
 }
 

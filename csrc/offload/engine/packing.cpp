@@ -1,6 +1,7 @@
 // The engine's two hooks: what becomes of each kind of saved tensor, and how it comes back.
 #include "engine.h"
 #include "offload/base/python_calls.h"
+#include "offload/plan/constants.h"
 #include "offload/torch/originals.h"
 #include "open_blocks.h"
 
@@ -12,6 +13,14 @@ constexpr const char* kPackedName = "torch_storage_ext.saved_tensor";
 bool is_inside_custom_backward() {
   const auto node = torch::autograd::get_current_node();
   return node && !compat::is_built_in(*node);
+}
+
+size_t bytes_made_by(const torch::autograd::Node* node, const Packed& read) {
+  const std::string_view name = node != nullptr ? compat::lasting_name(node) : "";
+  const bool is_second_derivative = name.find("Backward") != name.rfind("Backward");
+  return std::max(
+      compat::coming_gradient_bytes(read.device),
+      plan::share_of(read.point.nbytes, is_second_derivative * plan::kTensorsOfASecondDerivative));
 }
 
 // The schedule expects them even for a record that is back already.
@@ -186,7 +195,7 @@ at::Tensor Engine::unpack(const Packed& packed) {
     pass->reads = {node.get(), pass->reads.first == node.get() ? pass->reads.second + 1 : 0};
     const uint64_t name =
         packed.point.name + uint64_t(compat::lasting_name(node.get())) + (pass->reads.second << 48);
-    const size_t gradient_bytes = schedule ? compat::coming_gradient_bytes(packed.device) : 0;
+    const size_t gradient_bytes = schedule ? bytes_made_by(node.get(), packed) : 0;
     mover->decide({Phase::kBackward, name, packed.point.nbytes, gradient_bytes}, packed.records());
     mover->journal->note_read(
         packed.tickets.empty() ? nullptr : packed.tickets[0].get(), is_trusted);

@@ -24,13 +24,13 @@ class WeightMover {
   }
   // Finds out where each weight is, since Python moves them between steps.
   void begin_forward();
-  // Whether a pass will need one that is away, or has had to send one away.
+  // Whether a pass will need one that is away, or has been short of memory lately.
   bool must_stream() const {
-    return schedule_.has_used_one_away() || has_evicted_ || last_step_evicted_;
+    return schedule_.has_used_one_away() || has_evicted_ || last_step_was_short_;
   }
-  void end_step() {
+  void end_step(bool had_to_wait) {
     finish_copies();  // The optimizer is about to need the room.
-    last_step_evicted_ = std::exchange(has_evicted_, false);
+    last_step_was_short_ = std::exchange(has_evicted_, false) || (had_to_wait && !is_empty());
   }
   // Seeing every op costs the host time. No weight moves while they are not watched, and watching
   // must not begin inside a call that may be using one.
@@ -75,7 +75,7 @@ class WeightMover {
   std::vector<std::shared_ptr<Weight>> managed_;
   WeightSchedule schedule_;
   std::shared_ptr<void> use_watch_;
-  bool has_evicted_ = false, last_step_evicted_ = false;
+  bool has_evicted_ = false, last_step_was_short_ = false;
   std::deque<Leaving> leaving_;
   std::unordered_map<const Weight*, double> arrival_seconds_;
 };

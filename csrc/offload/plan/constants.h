@@ -47,8 +47,9 @@ constexpr int64_t kPinningSteps = 4;
 // After a point that has never been seen, memory may rise this many times the largest rise so far.
 // A backward node often makes two gradients where its op made one result.
 constexpr double kUnknownRiseFactor = 2;
-// A second derivative holds fewer tensors of the size that it reads than this. Softmax's has 8.
-constexpr double kTensorsOfAnUnknownNode = 9;
+// A node that has never been seen may hold this many tensors of the size that it reads. A second
+// derivative may hold more: softmax's has eight, and some small ones.
+constexpr double kTensorsOfAnUnknownNode = 6, kTensorsOfASecondDerivative = 9;
 // Points that are this many times as large as the same ones earlier in the step are another place
 // in the model, and not a larger batch.
 constexpr double kMaxGrowthWithinAStep = 8;

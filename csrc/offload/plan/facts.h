@@ -44,7 +44,7 @@ struct StepStart {
   std::optional<size_t> limit_bytes;  // As the user stated it. 0 asks for the least memory.
   size_t capacity_bytes = SIZE_MAX;   // The most that the process could have on the device.
   size_t base_bytes = 0;              // In use, less what earlier graphs have saved.
-  // The managed weights among those bytes. Nothing unless the step needs others that are away.
+  // The managed weights among those bytes. Nothing unless the step is to stream.
   std::optional<size_t> streamed_bytes{};
 };
 

@@ -234,10 +234,10 @@ Move Planner::next_move(const Usage& usage, const Units& units, Demand demand) c
       copy && (is_overdue(copy) || level == Pressure::kLikely)) {
     return {Move::Kind::kFinishOldestWeight, {}, copy->due_seconds};
   }
-  const bool wants_to_copy =
-      traits_.offloads && point_.phase == Phase::kForward &&
-      (step_.least_mode == Mode::kWaiting ||
-       (!streams() && step_.copied_bytes + steps_.cheap_bytes() < excess_bytes()));
+  const bool will_not_fit = !(streams() && step_.has_regions) &&
+                            step_.copied_bytes + steps_.cheap_bytes() < excess_bytes();
+  const bool wants_to_copy = traits_.offloads && point_.phase == Phase::kForward &&
+                             (step_.least_mode == Mode::kWaiting || will_not_fit);
   if (traits_.offloads && clock_.seconds_per_byte == 0 &&
       (wants_to_copy || streams() || level != Pressure::kNone)) {
     return {Move::Kind::kMeasureLink};

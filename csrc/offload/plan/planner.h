@@ -20,8 +20,8 @@
 //    beside it. One that is due may drop what is cheaper than waiting for it.
 // 8. After a step has run out of memory, steps of its size keep no region, and have a lower target.
 // 9. A managed weight leaves only if nothing else can, and not for backward's wide guesses unless
-//    the card is at stake. The next step then *streams*, as does one that begins with some away: it
-//    keeps no region, and all weights but the next few have the price of the link.
+//    the card is at stake. After that, or after waiting, the next step *streams*: it keeps no
+//    region, and all weights but the next few have the price of the link.
 // 10. Weights are fetched in the order of their use, as soon as there is room, or in the place of
 //    one that the pass is done with. The next few may take the place of any that is needed later.
 // 11. A step that begins above its limit aims at the least peak that the last one could have had.
@@ -117,6 +117,10 @@ class Planner {
   // Whether no move is near, so that the units need not be offered yet.
   bool is_at_ease(const Usage& usage) const {
     return mode() == Mode::kAmple && !usage.oldest_copy && pressure(usage, {}) == Pressure::kNone;
+  }
+  // Whether a step that knew what was coming has had to wait for copies all the same.
+  bool had_to_wait() const {
+    return step_.least_mode == Mode::kWaiting && steps_.steps_seen() > 0;
   }
   bool records_ops() const {
     return mode() >= (point_.phase == Phase::kBackward ? Mode::kWaiting : Mode::kFitting);
