@@ -87,7 +87,8 @@ def _enough(step: DeviceStep) -> str:
 
 
 def _is_notable(step: DeviceStep, nbytes: float) -> bool:
-    return nbytes > _NOTABLE_SHARE * step.rise_bytes > 0
+    # The CPU's small tensors may fit into memory that the process already had.
+    return nbytes > _NOTABLE_SHARE * max(step.rise_bytes, step.peak.saved_bytes) > 0
 
 
 def _one_step_budgets(step: DeviceStep) -> str | None:
