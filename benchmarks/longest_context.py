@@ -1,14 +1,16 @@
 """The longest context of Llama-3.1-8B, with QLoRA and fused kernels, on simulated cards.
 
-    python benchmarks/longest_context.py [--cards 12 24 80] [--layers 4] [--options mlp weights]
+    python benchmarks/longest_context.py [--cards 12 24 80] [--layers 2] [--options mlp weights]
 
-All modes have checkpointing and a chunked loss, and take two steps with AdamW. The peer offloads
-each layer's input with `save_on_cpu`. So in none does the peak depend on the depth, and only a
-few layers run. The others' weights, gradients and optimizer state take their room on the card.
-Lengths are found to within 3%. Fragmentation can fail a shorter length and pass a longer one, so a
-length counts only if several shorter ones fit too. Times are those of the second step, for the
-layers that run. So is the pinned host memory, but for the last column, which adds the other layers'
-inputs. `--options` gives the budgets `chunked_mlp`, or `manage`, or both.
+Both modes have checkpointing, expandable segments and a chunked loss, and train with AdamW. The
+peer offloads each layer's input with `save_on_cpu`. So in neither does the peak depend on the
+depth, and only a few layers run. The others' weights, gradients and optimizer state take their room
+on the card. The budget has its default limit, and by default `chunked_mlp` and `manage` too.
+
+Lengths are found to within 3%, with two steps. Fragmentation can fail a shorter length and pass a
+longer one, so a length counts only if several shorter ones fit too. Times are those of a fifth
+step, for the layers that run. So is the pinned host memory, but for the last column, which adds the
+other layers' inputs.
 """
 
 import argparse
@@ -31,7 +33,8 @@ SCALE = 64
 DEPTH = 32
 PEER_CHUNK_TOKENS = 1024
 RESOLUTION = 1.03
-SHORTER = [0.8, 0.85, 0.9, 0.95]
+SHORTER = [0.8, 0.9]
+TIMED_STEP = 5
 
 
 class Run(NamedTuple):
@@ -60,7 +63,6 @@ def budget(model, options=(), *, limit):
 MODES = {
     "Checkpointing with `save_on_cpu`": peer,
     "`MemoryBudget()`": functools.partial(budget, limit=None),
-    '`MemoryBudget("85%")`': functools.partial(budget, limit="85%"),
 }
 
 
@@ -85,17 +87,17 @@ def seconds_per_token(hardware, stack, mode, length, options=(), steps=2):
     return None
 
 
-def run(hardware, settings, card_gib, mode, length):
+def run(hardware, settings, card_gib, mode, length, steps=2):
     """On a new model, since `manage` leaves weights where it has put them. None if it fails."""
     sim_device.free_leftovers()
     sim_device.empty_caches()
     with (
-        sim_device.expandable_segments(None),
+        sim_device.expandable_segments(),
         full_size_model(settings.layers) as stack,
         sim_device.capacity(card_gib * 2**30 // SCALE**2),
     ):
         sim_device.reset_counters()
-        seconds = seconds_per_token(hardware, stack, mode, length, settings.options)
+        seconds = seconds_per_token(hardware, stack, mode, length, settings.options, steps)
         host_bytes = sim_device.counters().peak_pinned_bytes
         input_bytes = length * stack.model.config.hidden_size * stack.model.dtype.itemsize
     return seconds and Run(
@@ -151,9 +153,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--cards", nargs="+", type=positive, default=[12, 24, 80], help="in GiB")
-    add("--layers", type=int, choices=range(1, DEPTH + 1), default=4, metavar="N")
-    add("--options", nargs="+", choices=["mlp", "weights"], default=[])
-    add("--default-limit-only", action="store_true", help='leave out "85%%"')
+    add("--layers", type=int, choices=range(1, DEPTH + 1), default=2, metavar="N")
+    add("--options", nargs="*", choices=["mlp", "weights"], default=["mlp", "weights"])
     settings = parser.parse_args()
     warnings.filterwarnings("ignore", "MemoryBudget could not keep|A new MemoryBudget")
 
@@ -165,14 +166,16 @@ def main():
     print_heading("Card", "Mode", "Tokens", "Ratio", *columns)
     for card in settings.cards:
         guess, theirs = max(int(35 * (card - resident_gib)), 8), None
-        for name, mode in list(MODES.items())[: 2 if settings.default_limit_only else None]:
+        for name, mode in MODES.items():
             measure = functools.partial(run, hardware, settings, card, mode)
             length, found = longest(measure, guess)
             if not length:
                 parser.error(f"the model does not fit on a card of {card} GiB")
-            runs = found, measure(theirs) if theirs else found
+            timed = measure(length, TIMED_STEP)
+            runs = timed, measure(theirs, TIMED_STEP) if theirs else timed
+            found = timed or found
             theirs = theirs or length
-            guess = length * (8 if settings.options and mode is peer else 5) // 4
+            guess = length * 3 if settings.options else length * 5 // 4
             print_row(
                 f"{card} GiB",
                 name,
