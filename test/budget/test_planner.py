@@ -109,6 +109,10 @@ class TestFreeingWhatCostsLeast:
         assert counts == sorted(counts, reverse=True)
         assert counts[0] > counts[-1] == 0
 
+    def test_the_card_never_holds_what_a_large_loss_would_push_out(self, train):
+        step = train([Step(loss_bytes=20 * MB)] * 3, link=SLOW, card=50 * MB, regions=True)[-1]
+        assert step["forward peak"] <= step["kept"] + 3 * MB < PLAIN_PEAK - 5 * MB
+
     def test_a_spike_is_planned_for_and_then_forgotten(self, train):
         limit, spike = 0.8 * PLAIN_PEAK, Step(loss_bytes=15 * MB)
         steps = train([STEP] * 3 + [spike] * 2 + [STEP] * 130, limit, SLOW)

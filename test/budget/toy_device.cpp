@@ -40,6 +40,7 @@ class Toy final : public Units {
     planner_.forget_units();
     forward();
     results_["kept"] = double(usage().used_bytes);
+    results_["forward peak"] = results_["peak"];
     results_["mode"] = double(planner_.mode());
     use(loss_bytes);
     if (fails) {
@@ -73,6 +74,7 @@ class Toy final : public Units {
       cost.rebuild_seconds.reset();
       cost.region_bytes = 2 * nbytes_;
     }
+    cost.must_pin = bytes(State::kAway) + bytes(State::kLeaving) + nbytes_ > pinned_bytes_;
     return is_kept(unit) ? std::optional(cost) : std::nullopt;
   }
 
@@ -175,7 +177,6 @@ class Toy final : public Units {
     usage.leaving_bytes = bytes(State::kLeaving);
     usage.used_bytes = start_.base_bytes + usage.resident_bytes + usage.leaving_bytes;
     usage.freed_bytes = int64_t(bytes(State::kAway) + bytes(State::kDropped));
-    usage.free_buffer_bytes = less_by(pinned_bytes_, bytes(State::kAway) + usage.leaving_bytes);
     usage.copy_count = copies_.size();
     if (!copies_.empty()) {
       usage.oldest_copy = {nbytes_, copies_.front().second};

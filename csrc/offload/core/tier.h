@@ -72,9 +72,9 @@ class Tier {
   virtual double seconds_per_byte() = 0;
   // The same, but never 0. It may wait for a trial copy of a small part of `used_bytes`.
   virtual double measure(size_t used_bytes) = 0;
-  // How much more can be stored without pinning memory.
-  virtual size_t free_buffer_bytes() const {
-    return SIZE_MAX;
+  // Whether storing so much would pin more memory.
+  virtual bool must_pin(size_t /*nbytes*/) const {
+    return false;
   }
   // Whether transfers run on a stream of their own, which the compute stream has to wait for.
   virtual bool has_copy_stream() const {

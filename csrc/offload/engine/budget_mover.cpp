@@ -350,6 +350,7 @@ std::optional<plan::EvictionCost> BudgetMover::eviction_cost(plan::UnitId unit) 
   if (const Record* record = cost ? ledger->evictable_record(unit) : nullptr) {
     const auto region = kept_region_of(*record);
     cost->region_bytes = region ? region->nbytes() : 0;
+    cost->must_pin = tier && tier->must_pin(record->nbytes);
   }
   return cost;
 }

@@ -126,7 +126,6 @@ plan::Usage Mover::usage() {
   }
   plan::Usage now{
       gauge_.used_bytes(), gauge_.stranded_bytes(), ledger->resident_bytes(), leaving, freed};
-  now.free_buffer_bytes = tier ? tier->free_buffer_bytes() : 0;
   now.weights = weights;
   now.copy_count = outbox_.entries().size();
   if (const auto* oldest = outbox_.oldest()) {

@@ -20,6 +20,8 @@ constexpr double kDefaultShareOfCapacity = 0.9;
 // Used and stranded memory together stay under this share. The rest is for NCCL, cuDNN and lazily
 // loaded kernels, which allocate outside torch.
 constexpr double kReservedShareOfCapacity = 0.94;
+// No more is left for holes. Tensors that are larger still are a loss's, which has its own room.
+constexpr double kMostHoleShareOfCapacity = 0.1;
 
 // This share of the headroom is kept free, as the same op does not always take the same memory.
 constexpr double kMarginShareOfHeadroom = 0.01;

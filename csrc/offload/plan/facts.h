@@ -71,11 +71,10 @@ struct Weights {
 // The memory at one moment.
 struct Usage {
   size_t used_bytes = 0;
-  size_t stranded_bytes = 0;            // Free, but of no use to the allocator for a large tensor.
-  size_t resident_bytes = 0;            // Of records.
-  size_t leaving_bytes = 0;             // Still in memory, as their copies are not finished.
-  int64_t freed_bytes = 0;              // How much more plain autograd would have in memory.
-  size_t free_buffer_bytes = SIZE_MAX;  // How much can be copied out before more has to be pinned.
+  size_t stranded_bytes = 0;  // Free, but of no use to the allocator for a large tensor.
+  size_t resident_bytes = 0;  // Of records.
+  size_t leaving_bytes = 0;   // Still in memory, as their copies are not finished.
+  int64_t freed_bytes = 0;    // How much more plain autograd would have in memory.
   std::optional<CopyOut> oldest_copy{};
   size_t copy_count = 0;
   Weights weights{};
@@ -129,6 +128,7 @@ struct EvictionCost {
   bool must_wait = false;                   // Somebody else holds it, or a source of it, for now.
   size_t region_bytes = 0;                  // Of the region that would take it along.
   bool is_arriving = false;
+  bool must_pin = false;     // A copy of it would need more pinned memory than there is.
   size_t rebuild_bytes = 0;  // The most that rebuilding it needs at once, with its sources.
 };
 

@@ -27,11 +27,6 @@ void Planner::begin_step(const StepStart& start) {
   departed_ = {start.base_bytes};
 }
 
-void Planner::note_save(size_t nbytes) {
-  steps_.note_save(nbytes, clock_.forward_seconds());
-  step_.largest_save_bytes = std::max(step_.largest_save_bytes, nbytes);
-}
-
 void Planner::learn(const Peak& peak) {
   const auto rise = [&](size_t nbytes) { return less_by(nbytes, departed_.used_bytes); };
   const auto plain = [&](size_t nbytes) {
@@ -56,7 +51,7 @@ void Planner::arrive(const DecisionPoint& point, const Usage& usage, const Peak&
   rises_.arrive(point);
   const auto known = rises_.recall();
   const size_t most_bytes = share_of(headroom_bytes(), 1 - kAmpleShareOfHeadroom);
-  const bool has_saves = step_.largest_save_bytes > 0;
+  const bool has_saves = steps_.largest_save_bytes() > 0;
   const bool is_blind = steps_.steps_seen() == 0 && point.phase != Phase::kBackward && has_saves;
   // No guess may be the cause of the first move in a step that has ample headroom.
   const size_t guess_bytes = std::min(
@@ -113,12 +108,18 @@ size_t Planner::margin_bytes() const {
   return share_of(headroom_bytes(), kMarginShareOfHeadroom) + traits_.noise_bytes;
 }
 
+size_t Planner::card_bytes(const Usage& usage) const {
+  return less_by(
+      share_of(step_.start.capacity_bytes, kReservedShareOfCapacity), usage.stranded_bytes);
+}
+
 size_t Planner::target_bytes(const Usage& usage) const {
-  const size_t card_bytes = share_of(step_.start.capacity_bytes, kReservedShareOfCapacity);
-  const size_t hole_bytes = share_of(step_.largest_save_bytes, traits_.holes);
+  const size_t hole_bytes = std::min(
+      share_of(steps_.largest_save_bytes(), traits_.holes),
+      share_of(step_.start.capacity_bytes, kMostHoleShareOfCapacity));
   return std::min(
       {less_by(step_.aim_bytes, step_.aim_bytes == step_.limit_bytes ? margin_bytes() : 0),
-       less_by(card_bytes, usage.stranded_bytes + hole_bytes),
+       less_by(card_bytes(usage), hole_bytes),
        steps_.bound_after_failure().value_or(SIZE_MAX)});
 }
 
@@ -170,6 +171,12 @@ Planner::Pressure Planner::pressure(const Usage& usage, Demand demand) const {
   if (must_act_before(usage, with(may_pass_target() ? known_rise_bytes_ : rise_.likely_bytes))) {
     return Pressure::kLikely;
   }
+  // What left only when the loss came would leave holes that are too small for its tensors.
+  const size_t record_bytes = usage.resident_bytes + usage.leaving_bytes;
+  if (traits_.holes > 0 && point_.phase == Phase::kForward && !streams() &&
+      step_.start.base_bytes + record_bytes + steps_.loss_bytes() > card_bytes(usage)) {
+    return Pressure::kPossible;
+  }
   const auto& next = usage.weights.first_away;
   const size_t next_bytes = next && next->uses_ahead < kExpectedWeights ? next->nbytes : 0;
   const size_t staying_bytes = less_by(usage.used_bytes, usage.weights.leaving_bytes);
@@ -192,7 +199,7 @@ std::optional<Candidate> Planner::appraise(
   if (!traits_.offloads) {
     max_chain_bytes = std::max(
         {max_chain_bytes,
-         kChainRecordsWithoutOffloading * step_.largest_save_bytes,
+         kChainRecordsWithoutOffloading * steps_.largest_save_bytes(),
          share_of(usage.resident_bytes, kChainShareOfHeadroom)});
   }
   const bool is_held_for_good =
@@ -262,8 +269,7 @@ Move Planner::copy_dearest(const Usage& usage, const Units& units, bool is_neede
       Ranking::kToCopy,
       [&](UnitId unit) { return appraise(unit, usage, units); },
       [](const Candidate&) { return true; });
-  if (!traits_.offloads || !candidate ||
-      (!may_pin && candidate->cost.nbytes > usage.free_buffer_bytes)) {
+  if (!traits_.offloads || !candidate || (!may_pin && candidate->cost.must_pin)) {
     return {};
   }
   return {

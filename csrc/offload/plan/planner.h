@@ -8,6 +8,7 @@
 // 1. If the worst rise before the next decision point would pass the target, free what costs the
 //    least time for each byte: drop a unit, or wait for a copy. Take nothing that backward has just
 //    brought back, and in a step with regions, nothing that checkpointing would have kept.
+//    On an accelerator, do so too while the records leave no room on the card for the coming loss.
 // 2. If the likely rise would pass it, take those too. If nothing can be dropped, copy and wait.
 // 3. Under the default limit, a step with regions uses the rest of the device before rule 2 makes
 //    it wait, as checkpointing would. Only known rises count against that.
@@ -73,7 +74,9 @@ class Planner {
   void note_op(double seconds) {
     clock_.note_op(seconds, point_.phase != Phase::kBackward);
   }
-  void note_save(size_t nbytes);
+  void note_save(size_t nbytes) {
+    steps_.note_save(nbytes, clock_.forward_seconds());
+  }
   void note_region() {
     step_.has_regions = true;
   }
@@ -156,6 +159,7 @@ class Planner {
   }
   size_t headroom_bytes() const;
   size_t margin_bytes() const;
+  size_t card_bytes(const Usage& usage) const;
   size_t target_bytes(const Usage& usage) const;
   size_t excess_bytes() const;
   bool is_negligible(size_t moving_bytes) const;
@@ -184,7 +188,7 @@ class Planner {
     size_t limit_bytes = 0, aim_bytes = 0;  // They differ only by rule 11.
     Mode least_mode = Mode::kAmple;  // What its moves have shown, whatever the forecast says.
     bool has_regions = false;
-    size_t copied_bytes = 0, peak_bytes = 0, largest_save_bytes = 0;
+    size_t copied_bytes = 0, peak_bytes = 0;
     size_t bytes_beside_weights = 0;
     size_t least_rise_bytes = 0;  // Had no record been in memory.
   } step_;

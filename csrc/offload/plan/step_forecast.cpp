@@ -11,6 +11,7 @@ void StepForecast::note_save(size_t nbytes, double forward_seconds) {
   const size_t before = now_.totals.empty() ? 0 : now_.totals.back().saved_bytes;
   now_.totals.resize(std::min(now_.totals.size() + 1, kMaxTotals));
   now_.totals.back() = {before + nbytes, forward_seconds};
+  now_.largest_save_bytes = std::max(now_.largest_save_bytes, nbytes);
 }
 
 void StepForecast::note_plain_bytes(size_t nbytes, size_t record_bytes) {
@@ -77,6 +78,11 @@ size_t StepForecast::transient_bytes() const {
   const size_t nbytes = less_by(last_.rise_bytes, last_.record_bytes);
   return less_by(
       share_of(nbytes, std::min(scale(), 1.0)), less_by(now_.base_bytes, last_.base_bytes));
+}
+
+size_t StepForecast::loss_bytes() const {
+  return share_of(less_by(last_.rise_bytes, last_.record_bytes), scale()) +
+         less_by(share_of(last_.largest_save_bytes, scale()), now_.largest_save_bytes);
 }
 
 size_t StepForecast::largest_rise_bytes() const {

@@ -29,6 +29,11 @@ class StepForecast {
   size_t plain_peak_bytes() const;
   // The part of its rise that is not in records: gradients and temporaries.
   size_t transient_bytes() const;
+  // What the end of the forward pass needs beside the records that there are now.
+  size_t loss_bytes() const;
+  size_t largest_save_bytes() const {
+    return now_.largest_save_bytes;
+  }
   // The most that plain autograd would have added in any recent step, this one included.
   size_t largest_rise_bytes() const;
   // How much can be dropped for less than copying it costs.
@@ -46,7 +51,8 @@ class StepForecast {
   };
   struct Step {
     std::vector<Total> totals;  // At each save.
-    size_t base_bytes = 0, rise_bytes = 0, record_bytes = 0, cheap_bytes = 0;
+    size_t base_bytes = 0, rise_bytes = 0, record_bytes = 0, cheap_bytes = 0,
+           largest_save_bytes = 0;
     double forward_seconds = 0;
   };
   struct Failure {

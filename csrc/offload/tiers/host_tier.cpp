@@ -14,8 +14,11 @@ struct HostLink {
   std::shared_ptr<Listener> listener;
 
   // Direct I/O needs whole pages, which would waste too much of a small buffer.
+  PinnedPool& pool_for(size_t nbytes) const {
+    return nbytes < (64 << 10) ? *small_pool : *large_pool;
+  }
   std::shared_ptr<HostBuffer> allocate(size_t nbytes) const {
-    return (nbytes < (64 << 10) ? small_pool : large_pool)->allocate(nbytes);
+    return pool_for(nbytes).allocate(nbytes);
   }
 };
 
@@ -199,8 +202,8 @@ class HostTier final : public Tier {
     return rate > 0 ? rate : 1e-10;
   }
 
-  size_t free_buffer_bytes() const override {
-    return link_->small_pool->free_bytes() + link_->large_pool->free_bytes();
+  bool must_pin(size_t nbytes) const override {
+    return !link_->pool_for(nbytes).has_room_for(nbytes);
   }
 
   bool has_copy_stream() const override {

@@ -11,7 +11,7 @@
 namespace tse::offload {
 
 std::shared_ptr<HostBuffer> PinnedPool::allocate(size_t nbytes) {
-  while (free_bytes_ < round_up(nbytes)) {
+  while (!has_room_for(nbytes)) {
     grow(round_up(nbytes) - free_bytes_);
   }
   std::shared_ptr<HostBuffer> buffer(

@@ -39,8 +39,8 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   ~PinnedPool();
 
   std::shared_ptr<HostBuffer> allocate(size_t nbytes);
-  size_t free_bytes() const {
-    return free_bytes_;
+  bool has_room_for(size_t nbytes) const {
+    return round_up(nbytes) <= free_bytes_;
   }
 
  private:
