@@ -30,7 +30,7 @@ from stack_bench import OTHER_GRADIENTS, StackBench
 from torch_storage_ext.offload._machine import available_host_bytes
 
 MIB, GIB = 2**20, 2**30
-STEPS = 3
+STEPS = 5
 
 # What selective checkpointing keeps: matrix products, and attention on any device.
 aten = torch.ops.aten
@@ -92,7 +92,8 @@ SELECTIVE = {
 MODES = {
     "checkpointing": ("Checkpointing", nothing, ON),
     "selective": ("Selective checkpointing", nothing, SELECTIVE),
-    "checkpointing+save_on_cpu": ("Checkpointing with `save_on_cpu`", save_on_cpu, ON),
+    "every_n_layers": ("transformers' `every_n_layers=2`", nothing, {**ON, "every_n_layers": 2}),
+    "offload=True": ("transformers' `offload=True`", nothing, {**ON, "offload": True}),
     "checkpointing+trl": ("Checkpointing with TRL's offloader", trl, ON),
     "budget": ("`MemoryBudget`", budget, ON),
     "offloader": ("`ActivationOffloader`", offloader, OFF),

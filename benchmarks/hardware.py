@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "test"))
 
 import sim_device
 from sim_device import llama
+from torch_storage_ext._torch.allocator import add_allocator_option
 
 
 class Hardware:
@@ -56,6 +57,17 @@ class Hardware:
     def card(self, nbytes):
         """A block in which the device has only so much for this process's tensors."""
         return sim_device.capacity(nbytes) if self.simulated else _ballast(self.device, nbytes)
+
+    def expandable_segments(self, enabled=True):
+        """A block in which the user has set that option, or with None has not.
+
+        A real accelerator keeps the last setting.
+        """
+        if self.simulated:
+            return sim_device.expandable_segments(enabled)
+        if enabled is not None:
+            add_allocator_option(f"expandable_segments:{enabled}")
+        return contextlib.nullcontext()
 
     def take_race_reports(self):
         return sim_device.take_reports() if self.simulated else []

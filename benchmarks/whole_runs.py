@@ -91,7 +91,9 @@ class Job:
         with (
             self.hardware.h100(self.link),
             # A budget is left to turn them on by itself.
-            sim_device.expandable_segments(None if budget and self.expandable else self.expandable),
+            self.hardware.expandable_segments(
+                None if budget and self.expandable else self.expandable
+            ),
             self.hardware.card(capacity) if capacity else contextlib.nullcontext(),
             contextlib.suppress(torch.OutOfMemoryError),
         ):

@@ -2,7 +2,7 @@
 
     python examples/finetune.py [--memory 1.5GiB] [--model NAME_OR_FOLDER] [--text FILE]
 
-Your own training loop needs only a `tse.MemoryBudget` and the marked line in `train`.
+Your own training loop needs only a `tse.MemoryBudget` and the marked lines in `train`.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch_storage_ext as tse
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benchmarks"))
 
 try:
+    import psutil
     import transformers
 
     from comparison.arguments import positive
@@ -46,6 +47,7 @@ COMPARED_BUDGETS = [budget_mode(0.55, offload=False), budget_mode(0.3)]
 
 def train(model, batches, steps, budget):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    budget.manage(model, optimizer)  # <-- Only if the limit is to cover the weights too.
     for step in range(steps):
         with budget:  # <-- The forward pass and the loss go inside the block.
             loss = language_loss(model, batches[step % len(batches)])
@@ -59,20 +61,22 @@ def train(model, batches, steps, budget):
 
 
 def tight_budget(model, batch):
-    """A budget with room for a quarter of the activations, which one trial step measures."""
+    """A budget just above the least memory, which one trial step measures."""
+    for parameter in model.parameters():
+        parameter.detach().sum()  # Reads in the weights that are mapped from their file.
+    loaded_bytes = psutil.Process().memory_info().rss
+    print(f"The loaded model takes {loaded_bytes // MIB} MiB, with Python and torch")
     least = tse.MemoryBudget(0)
+    least.manage(model)
     with least:
         loss = language_loss(model, batch)
     loss.backward()
     model.zero_grad()
-    report = least.report()
-    activation_bytes = report.plain_peak_bytes - report.peak_bytes
     # AdamW keeps two numbers for each trainable one.
     optimizer_bytes = 2 * sum(p.nbytes for p in model.parameters() if p.requires_grad)
     # The last term is for the code and the small objects that training has yet to bring in.
-    limit_bytes = report.peak_bytes + activation_bytes // 4 + optimizer_bytes + 32 * MIB
-    limit = f"{limit_bytes // MIB}MiB"
-    print(f"Using --memory {limit}, which holds about a quarter of the activations", flush=True)
+    limit = f"{(least.report().peak_bytes + optimizer_bytes) // MIB + 32}MiB"
+    print(f"Using --memory {limit} for all of training", flush=True)
     return tse.MemoryBudget(limit)
 
 

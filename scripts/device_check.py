@@ -42,19 +42,21 @@ def plan(simulated, quick):
     tests += ["--timeout", "90", *(device or ["--accelerator-only"])]
     # A quick run still collects every file, since that is where a missing package would stop it.
     tests += ["-k", "test_storage.py"] if quick else ["-n", str(min(4, os.cpu_count()))]
-    memory = ["benchmarks/accelerator.py", *device]
-    host = ["benchmarks/host_cost.py", *device]
-    runs = ["benchmarks/whole_runs.py", *device, "--cards", "1", "--seeds", "1"]
-    runs += ["2" if quick else "4"]
+    trainer = ["benchmarks/small_card.py", *device]
+    memory = ["benchmarks/accelerator.py", *device, "--layers", "1" if quick else "4"]
     if quick:
-        memory += ["--layers", "1", "--links", "50"]
-        host += ["--rounds", "3"]
+        trainer += ["--layers", "4", "--bits", "16"]
+        memory += ["--links", "50"]
+    # The questions that the design rests on come first.
     return [
-        Stage("Build", ["-m", "torch_storage_ext", "info"], 150),
-        Stage("Device tests", tests, 270),
-        Stage("Memory against time", memory, 435, prints_markdown=True),
-        Stage("The host's cost", host, 470, prints_markdown=True),
-        Stage("Whole runs on a small card", runs, 590, prints_markdown=True),
+        Stage("Build", ["-m", "torch_storage_ext", "info"], 180),
+        Stage("The card's costs", ["benchmarks/card_costs.py", *device], 205, prints_markdown=True),
+        Stage(
+            "A weight at home", ["benchmarks/weight_at_home.py", *device], 245, prints_markdown=True
+        ),
+        Stage("A trainer on a small card", trainer, 430, prints_markdown=True),
+        Stage("Device tests", tests, 540),
+        Stage("Memory against time", memory, 590, prints_markdown=True),
     ]
 
 
@@ -140,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "device-check.md")
     parser.add_argument("--sim-device", action="store_true", help="check the simulated device")
-    parser.add_argument("--quick", action="store_true", help="a few tests, and one layer")
+    parser.add_argument("--quick", action="store_true", help="a few tests, and a few layers")
     options = parser.parse_args()
 
     found = run(["benchmarks/hardware.py", *["--sim-device"] * options.sim_device], 120)

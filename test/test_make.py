@@ -62,14 +62,17 @@ def test_device_check_passes_without_the_optional_packages(bare_python, tmp_path
     report = output.read_text() if output.exists() else ""
     assert process.returncode == 0, process.stderr + report
     assert report.startswith("# Device check: The SIMULATED device")
-    assert len(re.findall(r"^## .*: passed", report, re.MULTILINE)) == 5
+    assert len(re.findall(r"^## .*: passed", report, re.MULTILINE)) == 6
     assert re.search(r"^\d+ passed", report, re.MULTILINE)
     assert "expecttest is not installed" in report
-    assert report.count("Left out, as trl is not installed") == 2
+    assert report.count("Left out, as trl is not installed") == 1
     for mode in ("Checkpointing", "Selective checkpointing", "`MemoryBudget`"):
         assert re.search(rf"^\| {mode} \|.*\| identical \|$", report, re.MULTILINE)
     assert "| `save_on_cpu` |" in report
-    assert "| Two bare copies |" in report
+    assert "| Pinning, s for each GB | 0.36 | 0.36 |" in report
+    assert re.search(r"^\| Fused AdamW \|.*\| identical \|$", report, re.MULTILINE)
+    assert "| the second | `offload=True` |  |  |  | out of memory |" in report
+    assert re.search(r"^\| the second .*manage_model.* identical \|$", report, re.MULTILINE)
 
 
 def test_device_check_goes_on_after_a_crash_and_a_hang(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import torch_storage_ext as tse
 from budget_support import (
     REPLAYS_OPS,
     anchor,
@@ -28,6 +29,7 @@ from offload_support import (
     no_cycle_collector,
     selective_cache_flag,
 )
+from sim_device import graphs
 
 UNIT = 32 * 64 * 4
 # These save only what custom Functions have been given, or what no recipe can give.
@@ -321,3 +323,32 @@ def test_only_what_cuda_graphs_watch_is_taken_for_theirs(after_the_block, device
     assert not reference.ref.expired()
     assert budget.stats.bytes_kept["not owned"] == UNIT
     loss.backward()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="only CUDA can say that it is capturing")
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_budget_works_before_during_and_after_a_graphs_capture(accelerator):
+    def step(context, x):
+        x.grad = None
+        with context:
+            loss = x.sin().exp().cos().sum()
+        loss.backward()
+
+    def train(context):
+        torch.manual_seed(0)
+        x, module = leaf(accelerator, 256, 256), torch.get_device_module(accelerator)
+        step(context, x)
+        if accelerator == "sim":  # It runs the work as it captures it.
+            with graphs.capture():
+                step(context, x)
+        else:
+            graph = getattr(module, f"{accelerator.upper()}Graph")()
+            with module.graph(graph):
+                step(context, x)
+            graph.replay()
+        torch.accelerator.synchronize()
+        captured = x.grad.cpu()
+        step(context, x)
+        return captured, x.grad.cpu()
+
+    assert_identical(train(tse.MemoryBudget()), train(Plain()))

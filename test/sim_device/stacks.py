@@ -42,8 +42,9 @@ class Stack:
         model = self.model
         renamed = hasattr(model, "activation_checkpointing_enable")
         prefix = "activation_checkpointing" if renamed else "gradient_checkpointing"
+        own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
         if enabled:
-            getattr(model, f"{prefix}_enable")({"use_reentrant": False, **options})
+            getattr(model, f"{prefix}_enable")({"use_reentrant": False, **options}, **own)
             # Only the reentrant kind needs these gradients. With them, the step would do more work.
             model.disable_input_require_grads()
         else:

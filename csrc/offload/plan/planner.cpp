@@ -168,7 +168,9 @@ Planner::Pressure Planner::pressure(const Usage& usage, Demand demand) const {
   const auto with = [&](size_t rise_bytes) {
     return demand.nbytes + std::max(demand.working_bytes, rise_bytes);
   };
-  if (must_act_before(usage, with(may_pass_target() ? known_rise_bytes_ : rise_.likely_bytes))) {
+  // Checkpointing may not fit beside weights that are managed, so there a guess counts too.
+  const bool ignores_guesses = may_pass_target() && !usage.weights.last_here;
+  if (must_act_before(usage, with(ignores_guesses ? known_rise_bytes_ : rise_.likely_bytes))) {
     return Pressure::kLikely;
   }
   // What left only when the loss came would leave holes that are too small for its tensors.
