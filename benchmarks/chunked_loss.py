@@ -5,12 +5,13 @@
 For the least memory of the whole model on a long context, with the callback's other options:
 
     python benchmarks/chunked_loss.py --trainers SFTTrainer --layers 30 --length 8192 \\
-        --limit 0GiB --options chunk_loss chunk_mlp manage_model --rounds 1 --timed-steps 1
+        --limit 0GiB --options chunk_loss chunk_mlp manage_model \\
+        --rounds 1 --untimed-steps 1 --timed-steps 1
 
 The model is SmolLM2-135M, cut to four layers, with LoRA, in float32, on one sequence of 2,048
 tokens. The trainers otherwise have their defaults. In each round every mode trains once, in a new
 process. The peak is the most that any of those processes had resident, from its start to its end.
-Times are medians over all steps but the first three of each run.
+Times are medians over all steps but the first few of each run.
 """
 
 import argparse
@@ -44,14 +45,15 @@ class Run(NamedTuple):
 
 
 class Stopwatch(transformers.TrainerCallback):
-    def __init__(self):
+    def __init__(self, untimed_steps):
+        self.untimed_steps = untimed_steps
         self.seconds, self.cpu_seconds = [], []
 
     def on_step_begin(self, *args, **kwargs):
         self.began = time.perf_counter(), time.process_time()
 
     def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step > WARM_UP_STEPS:
+        if state.global_step > self.untimed_steps:
             self.seconds.append(time.perf_counter() - self.began[0])
             self.cpu_seconds.append(time.process_time() - self.began[1])
 
@@ -61,7 +63,7 @@ def make_trainer(kind, options, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         DEFAULT_MODEL, dtype=torch.float32, num_hidden_layers=options.layers
     )
-    steps = WARM_UP_STEPS + options.timed_steps
+    steps = options.untimed_steps + options.timed_steps
     rows = torch.randint(model.config.vocab_size, (steps, options.length)).tolist()
     data = [{"input_ids": row, "labels": row} for row in rows]
     settings = {
@@ -92,7 +94,7 @@ def train(kind, is_chunked, options):
     silence_transformers()
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as folder:
-        trainer, stopwatch = make_trainer(kind, options, folder), Stopwatch()
+        trainer, stopwatch = make_trainer(kind, options, folder), Stopwatch(options.untimed_steps)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(stopwatch)
         if is_chunked:
@@ -122,6 +124,7 @@ def main():
     add("--layers", type=positive, default=4)
     add("--threads", type=positive, default=torch.get_num_threads())
     add("--rounds", type=positive, default=3)
+    add("--untimed-steps", type=positive, default=WARM_UP_STEPS, help="in each run")
     add("--timed-steps", type=positive, default=3, help="in each run")
     options = parser.parse_args()
 

@@ -257,7 +257,10 @@ def _held_until(step: DeviceStep, save: int) -> list[int]:
 
 def _logits(step: DeviceStep) -> str | None:
     saves = _saved_by_the_loss(step)
-    if not saves or step.chunk_growth or step.peak.number < saves[0].number - _SAVES_IN_HEAD:
+    # A budget may fill its limit anywhere, so also look at where it had no choice.
+    neediest = max(step.timeline, key=lambda at: at.needed_bytes - at.gradient_bytes)
+    number = max(step.peak.number, neediest.number * bool(step.terms))
+    if not saves or step.chunk_growth or number < saves[0].number - _SAVES_IN_HEAD:
         return None
     nbytes = sum(saved.nbytes for saved in saves)
     # What the model held already, such as a key-value cache, is not the loss's.
