@@ -279,3 +279,8 @@ def test_includes_run_one_way_and_the_planner_has_none_of_torch():
 def test_only_the_typed_interface_and_the_patches_of_torch_name_pythons_attributes():
     callers = {path for path in ENGINE.glob("*/*") if ".attr(" in path.read_text()}
     assert {path.name for path in callers if path.parent.name != "torch"} == {"python_side.cpp"}
+
+
+def test_every_patch_of_torchs_methods_is_in_one_folder():
+    patching = {path for path in ENGINE.glob("*/*") if "replace_method(" in path.read_text()}
+    assert {path.parent.name for path in patching} == {"torch"}

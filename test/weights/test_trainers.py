@@ -92,11 +92,10 @@ def test_the_whole_way_from_a_checkpoint_to_sft_and_on_to_resuming(trainers_use,
         pad_token_id=0,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(base)
-    plain = fine_tune(load(base, bits).to(device), device, tmp_path / "plain")
-    expected = values(plain.model), losses(plain)[-1]
-    del plain
-
     for resume in (None, str(tmp_path / "plain" / "checkpoint-1")):
+        plain = fine_tune(load(base, bits).to(device), device, tmp_path / "plain", resume=resume)
+        expected = values(plain.model), losses(plain)[-1]
+        del plain
         model, budget = load(base, bits), tse.MemoryBudget(0, min_bytes=8192, directory=tmp_path)
         callback = MemoryBudgetCallback(budget, manage_model=True)
         if bits == 16:  # The trainer does not move a 4-bit model, so the callback is enough.

@@ -9,7 +9,7 @@ from typing import Any, cast
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from torch_storage_ext.integrations._loss.block import Block, cannot_chunk, chunking
+from torch_storage_ext.integrations._loss.block import ChunkedModel, cannot_chunk, chunking
 from torch_storage_ext.integrations._loss.tiles import only_sized_tiles
 from torch_storage_ext.integrations._mlp.block import chunking_mlps
 from torch_storage_ext.integrations._settings import refuse_unchunkable_settings
@@ -70,7 +70,7 @@ class TrainerChunks:
 
 
 @contextlib.contextmanager
-def _chunked_losses(trainer: Trainer, model: nn.Module) -> Iterator[Block]:
+def _chunked_losses(trainer: Trainer, model: nn.Module) -> Iterator[ChunkedModel]:
     with chunking(model) as blocks, ExitStack() as stack:
         for other in _other_models(trainer):
             with contextlib.suppress(RuntimeError):  # Its logits are then plain operands.

@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -140,7 +140,7 @@ class MemoryBudgetCallback(BudgetCallback, TrainerCallback):
             )
         trainer = calling_trainer(self)
         self._wrap_evaluation(trainer)  # The callback may have been added late.
-        self._introduce(kwargs["model"], [trainer.optimizer])
+        self._introduce(cast(nn.Module, trainer.model), [trainer.optimizer])
         if self._chunks.is_on:
             self._chunks.wrap_training(trainer, self, self._wrappers)
         if state.is_world_process_zero:

@@ -46,7 +46,7 @@ size_t excess(size_t value, size_t limit) {
 // its blocks are all dense by the second or third step.
 enum class Usage : uint8_t { kUnknown, kSparse, kFull };
 
-struct Block {
+struct Allocation {
   size_t bytes;
   bool dense;
 };
@@ -170,7 +170,7 @@ class Arena final : public c10::Allocator {
         return nullptr;
       }
     }
-    blocks_.emplace(placed.block.data(), Block{bytes, dense});
+    blocks_.emplace(placed.block.data(), Allocation{bytes, dense});
     live_bytes_ += bytes;
     dense_bytes_ += dense ? bytes : 0;
     peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
@@ -297,7 +297,7 @@ class Arena final : public c10::Allocator {
   std::mutex mutex_;
   Cache cache_;
   bool watched_ = false;  // Whether a thread is in give_back_when_idle.
-  std::unordered_map<void*, Block> blocks_;
+  std::unordered_map<void*, Allocation> blocks_;
   size_t live_bytes_ = 0;
   size_t dense_bytes_ = 0;  // The part of live_bytes_ that is in dense blocks.
   size_t peak_live_bytes_ = 0;

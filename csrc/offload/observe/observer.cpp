@@ -1,7 +1,6 @@
 #include "observer.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
+#include "offload/torch/call_watch.h"
 #include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
@@ -110,46 +109,9 @@ void show_new_tensors(const OpInfo* op, c10::ArrayRef<c10::IValue> outputs, Call
   }
 }
 
-// The profiler's callbacks do not show a custom Function's results, so we wrap `apply`.
-PyCFunction torch_apply = nullptr;
-
-PyObject* show_function_results(PyObject* results) {
-  if (CallAuditor* auditor = results ? auditor_of_the_program() : nullptr) {
-    const bool is_tuple = PyTuple_Check(results);
-    for (Py_ssize_t i = 0; i < (is_tuple ? PyTuple_GET_SIZE(results) : 1); ++i) {
-      if (PyObject* each = is_tuple ? PyTuple_GET_ITEM(results, i) : results;
-          THPVariable_Check(each)) {
-        auditor->on_new_tensor(THPVariable_Unpack(each));
-      }
-    }
-  }
-  return results;
-}
-
-template <typename To, typename From>
-To as_function(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
-}
-
-PyObject* apply_by_position(PyObject* function, PyObject* args) {
-  return show_function_results(torch_apply(function, args));
-}
-
-PyObject* apply_with_keywords(PyObject* function, PyObject* args, PyObject* kwargs) {
-  return show_function_results(
-      as_function<PyCFunctionWithKeywords>(torch_apply)(function, args, kwargs));
-}
-
-void wrap_function_apply() {
-  constexpr int kFlags = METH_CLASS | METH_VARARGS;
-  if (static bool is_wrapped = false; !std::exchange(is_wrapped, true) &&
-                                      !(torch_apply = compat::replace_method(
-                                            "_FunctionBase", "apply", kFlags, apply_by_position))) {
-    torch_apply = compat::replace_method(
-        "_FunctionBase",
-        "apply",
-        kFlags | METH_KEYWORDS,
-        as_function<PyCFunction>(apply_with_keywords));
+void show_function_result(const at::Tensor& tensor) {
+  if (CallAuditor* auditor = auditor_of_the_program()) {
+    auditor->on_new_tensor(tensor);
   }
 }
 
@@ -370,7 +332,7 @@ void start_observing(
             .scopes({at::RecordScope::FUNCTION}));
   }
   if (auditor && observed.auditors++ == 0) {
-    wrap_function_apply();
+    watch_function_results(show_function_result);
     observed.range_callback = at::addThreadLocalCallback(
         at::RecordFunctionCallback(on_range_begun, on_range_ended)
             .scopes({at::RecordScope::USER_SCOPE}));

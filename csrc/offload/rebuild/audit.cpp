@@ -154,7 +154,9 @@ void Audit::on_results(c10::ArrayRef<c10::IValue> results) {
 }
 
 void Audit::on_new_tensor(const at::Tensor& tensor) {
-  if (!is_in_doubt() && fsdp_depth_ == 0) {
+  // An older torch's nested `checkpoint` stores an empty tensor.
+  const bool is_empty = is_plain_dense(tensor) && tensor.numel() == 0;
+  if (!is_in_doubt() && fsdp_depth_ == 0 && !is_empty) {
     made_.tensors.emplace_back(tensor.getIntrusivePtr());
   }
 }

@@ -1,8 +1,7 @@
 #include "region.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include "lineage.h"
+#include "offload/torch/call_watch.h"
 
 namespace tse::offload {
 namespace {
@@ -14,17 +13,12 @@ ska::flat_hash_set<Region*>& live_regions() {
   return *regions;
 }
 
-PyCFunction torch_use_count = nullptr;
-
 }  // namespace
 
 Region::Region(std::shared_ptr<Region> outer)
     : audit(std::make_shared<Audit>(outer ? outer->audit.get() : nullptr)),
       outer_(std::move(outer)) {
-  if (static bool is_wrapped = false; !std::exchange(is_wrapped, true)) {
-    torch_use_count =
-        compat::replace_method("TensorBase", "_use_count", METH_NOARGS, count_uses_for_a_swap);
-  }
+  watch_refused_swaps(all_let_go_of);
   live_regions().insert(this);
 }
 
@@ -32,27 +26,19 @@ Region::~Region() {
   live_regions().erase(this);
 }
 
-// `torch.utils.swap_tensors` refuses a tensor that anybody else refers to, and checkpointing alone
-// would not. It begins by counting the uses, and that is when the regions let go.
-PyObject* Region::count_uses_for_a_swap(PyObject* object, PyObject* unused) {
-  HANDLE_TH_ERRORS
-  const at::Tensor& tensor = THPVariable_Unpack(object);
-  if (compat::caller_is_named("check_use_count") &&
-      tensor.use_count() + tensor.weak_use_count() > 2) {
-    std::vector<std::shared_ptr<Region>> holders;
-    for (Region* region : live_regions()) {
-      if (region->holds(tensor)) {
-        holders.push_back(region->shared_from_this());
-      }
-    }
-    for (const auto& region : holders) {
-      region->audit->doubt(Cause::kInputChanged);
-      region->audit->drop_references();
-      region->drop();
+// Checkpointing alone would not refer to it.
+void Region::all_let_go_of(const at::Tensor& tensor) {
+  std::vector<std::shared_ptr<Region>> holders;
+  for (Region* region : live_regions()) {
+    if (region->holds(tensor)) {
+      holders.push_back(region->shared_from_this());
     }
   }
-  return torch_use_count(object, unused);
-  END_HANDLE_TH_ERRORS
+  for (const auto& region : holders) {
+    region->audit->doubt(Cause::kInputChanged);
+    region->audit->drop_references();
+    region->drop();
+  }
 }
 
 bool Region::holds(const at::Tensor& tensor) const {

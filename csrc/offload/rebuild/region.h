@@ -91,7 +91,7 @@ class Region final : public Unit, public std::enable_shared_from_this<Region> {
   // Looks for a new doubt, at the point where torch would run it again.
   bool may_stay(int pass);
   bool holds(const at::Tensor& tensor) const;
-  static PyObject* count_uses_for_a_swap(PyObject* tensor, PyObject* /*unused*/);
+  static void all_let_go_of(const at::Tensor& tensor);
   double seconds() const;
 
   const std::shared_ptr<Region> outer_;

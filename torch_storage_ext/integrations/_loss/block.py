@@ -37,7 +37,7 @@ def cannot_chunk(model: nn.Module, cause: str) -> RuntimeError:
     return RuntimeError(f"The loss of {type(model).__name__} cannot be chunked, because {cause}.")
 
 
-class Block:
+class ChunkedModel:
     """One language model's part of a `chunking` block."""
 
     def __init__(self, model: nn.Module, head: nn.Module, tally: Tally, reach: Reach) -> None:
@@ -140,7 +140,7 @@ class Block:
 
 
 class _DeferringLinears(TorchFunctionMode):
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: ChunkedModel) -> None:
         super().__init__()
         self._block = block
         self._grad_mode = torch.is_grad_enabled()
@@ -157,14 +157,14 @@ class _DeferringLinears(TorchFunctionMode):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ChunkedModel] = []
 
 
 _thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def chunking(model: nn.Module, chunk_tokens: int | None = None) -> Iterator[list[Block]]:
+def chunking(model: nn.Module, chunk_tokens: int | None = None) -> Iterator[list[ChunkedModel]]:
     """`chunked_loss`, with a fixed size of chunk if one is given."""
     found = dict(_language_models(model))
     if not found:
@@ -179,7 +179,10 @@ def chunking(model: nn.Module, chunk_tokens: int | None = None) -> Iterator[list
     reach = Reach(functools.partial(chunking, model, chunk_tokens))
     with ExitStack() as stack:
         stack.enter_context(sized_tiles(tally, reach))
-        yield [stack.enter_context(_opened(Block(*pair, tally, reach))) for pair in found.items()]
+        yield [
+            stack.enter_context(_opened(ChunkedModel(*pair, tally, reach)))
+            for pair in found.items()
+        ]
 
 
 def _language_models(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
@@ -197,7 +200,7 @@ def _language_models(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
 
 
 @contextlib.contextmanager
-def _opened(block: Block) -> Iterator[Block]:
+def _opened(block: ChunkedModel) -> Iterator[ChunkedModel]:
     # torch calls no forward hook after a KeyboardInterrupt, so the block ends the mode and call.
     with shared(_model_hooks, block.model), shared(_head_hooks, block.head), block.mode:
         _thread.blocks.append(block)
@@ -228,7 +231,7 @@ def _head_hooks(head: nn.Module) -> Iterator[None]:
         yield
 
 
-def _block_of(module: nn.Module) -> Block | None:
+def _block_of(module: nn.Module) -> ChunkedModel | None:
     for block in reversed(_thread.blocks):
         if (module is block.model or module is block.head) and block.reach.includes_caller():
             return block
