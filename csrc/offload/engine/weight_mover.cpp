@@ -18,9 +18,13 @@ void WeightMover::begin_forward() {
 void WeightMover::watch() {
   if (!is_empty() && !is_watching()) {
     use_watch_ = watch_weight_uses();
-    for (const auto& weight : managed_) {
-      watch_address_of(*weight);
-    }
+    watch_addresses();
+  }
+}
+
+void WeightMover::watch_addresses() {
+  for (const auto& weight : managed_) {
+    watch_address_of(*weight);
   }
 }
 
@@ -49,6 +53,9 @@ plan::Weights WeightMover::facts() const {
 }
 
 size_t WeightMover::note_use(const WeightUse& use, bool is_backward) {
+  if (std::exchange(is_in_backward_, is_backward) != is_backward) {
+    watch_addresses();  // Code between the passes may have taken some.
+  }
   size_t away_bytes = 0;
   for (const auto& weight : use.weights) {
     schedule_.note_use(*weight, is_backward);

@@ -71,11 +71,13 @@ class WeightMover {
     double due_seconds;
   };
 
+  void watch_addresses();
+
   const std::shared_ptr<Journal> journal_;
   std::vector<std::shared_ptr<Weight>> managed_;
   WeightSchedule schedule_;
   std::shared_ptr<void> use_watch_;
-  bool has_evicted_ = false, last_step_was_short_ = false;
+  bool is_in_backward_ = false, has_evicted_ = false, last_step_was_short_ = false;
   std::deque<Leaving> leaving_;
   std::unordered_map<const Weight*, double> arrival_seconds_;
 };
