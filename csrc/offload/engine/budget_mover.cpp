@@ -234,6 +234,9 @@ void BudgetMover::advance(const std::shared_ptr<Schedule>& schedule, size_t plac
 
 // Where memory is shortest, the sources must not stay beside what the node is about to make.
 void BudgetMover::after_rebuild(Schedule& schedule, const Records& sources) {
+  if (!tier) {
+    return;  // They could only be dropped, and each link of a chain would rebuild them all again.
+  }
   for (const auto& source : sources) {
     schedule.end_use(*source);
   }
