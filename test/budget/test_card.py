@@ -39,8 +39,8 @@ def step(context, stack, batch=4, length=64):
 
 
 def later_step(*arguments):
-    """The first two steps also map and pin memory."""
-    return [step(*arguments) for _ in range(3)][-1]
+    """The first four steps may also map and pin memory."""
+    return [step(*arguments) for _ in range(5)][-1]
 
 
 def reserved_by(stack, *, checkpointing, batch=4):

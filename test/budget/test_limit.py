@@ -237,6 +237,22 @@ def test_limit_that_cannot_be_met_warns_once_and_runs_in_the_least_memory(model)
 
 
 @pytest.mark.sim
+@pytest.mark.filterwarnings("ignore:MemoryBudget could not keep")
+def test_little_is_recomputed_for_a_limit_that_the_weights_pass_if_gradients_set_the_peak(model):
+    def third_step(limit):
+        budget = llama.budget(limit)
+        for _ in range(3):
+            model.zero_grad()
+            peak = watched(lambda: step(budget, model, tokens(1, 16)))
+        return peak, budget.report().recomputed_bytes + budget.report().offloaded_bytes
+
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    (least, all_moved), (peak, moved) = third_step(0), third_step("1MiB")
+    assert moved < 0.05 * all_moved
+    assert peak <= 1.01 * least
+
+
+@pytest.mark.sim
 def test_warning_does_not_count_activations_made_before_the_first_save_as_state():
     x, _weights = leaf("sim", 1), torch.ones(MIB, device="sim")
     with tse.MemoryBudget(1) as budget:  # A compiled model saves like this, all at its end.

@@ -1,5 +1,7 @@
 """Whole training runs on small cards. The benchmarks of the same names try many more."""
 
+import functools
+
 import pytest
 import torch
 
@@ -26,7 +28,8 @@ def test_a_run_finishes_with_the_same_weights_and_then_outruns_checkpointing(see
 @needs_replay
 def test_a_stated_limit_fits_a_context_that_checkpointing_with_offloaded_inputs_cannot():
     scale, hardware = longest_context.SCALE, Hardware(simulate=True)
-    peer, _, stated = longest_context.MODES.values()
+    peer, _ = longest_context.MODES.values()
+    stated = functools.partial(longest_context.budget, limit="85%")
     with longest_context.full_size_model(4) as stack, sim_device.capacity(24 * 2**30 // scale**2):
         finished = [
             longest_context.seconds_per_token(hardware, stack, mode, 40_000 // scale) is not None

@@ -131,7 +131,7 @@ def test_stream_that_used_no_saved_tensor_is_not_waited_for(context):
     x, other, side = leaf("sim", SIDE, SIDE), torch.empty(1, device="sim"), torch.Stream("sim")
     torch.accelerator.synchronize()
     with context:
-        on(side, lambda: sim_device.launch(slow, writes=[other], flops=1e18))
+        on(side, lambda: sim_device.launch(slow, writes=[other], flops=1e13))
         loss = chain(x, 8)
     loss.backward()
     torch.accelerator.current_stream().synchronize()
