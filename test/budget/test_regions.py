@@ -12,7 +12,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint as checkpointing
 
 import torch_storage_ext as tse
-from budget_support import Counted, assert_same_at_every_limit, results_of
+from budget_support import (
+    Counted,
+    assert_same_at_every_limit,
+    dropping_budget,
+    needs_replay,
+    results_of,
+)
 from offload_support import (
     Plain,
     assert_identical,
@@ -248,6 +254,24 @@ def test_region_with_a_compiled_layer_inside_runs_once(backend):
     assert_same_at_every_limit(program, "cpu")
     assert runs == [6, 3, 3, 6, 6, 6, 6]
     torch.compiler.reset()
+
+
+@needs_replay
+def test_a_backward_pass_inside_the_block_sees_a_second_run_as_one_outside_does(device):
+    """An accelerator's autograd thread then inherits the observer."""
+
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    def recomputed_bytes(inside):
+        budget, x = dropping_budget(device), leaf(device, 32, 64)
+        with budget:
+            loss = checkpoint(lambda x: Double.apply(x).exp().sin().sin().sin(), x * 1).sum()
+        with budget if inside else Plain():
+            loss.backward()
+        return budget.stats.bytes_recomputed
+
+    assert recomputed_bytes(False) == recomputed_bytes(True) == recomputed_bytes(False)
 
 
 def test_other_threads_and_later_code_see_torch_as_it_was(device):

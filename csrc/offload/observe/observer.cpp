@@ -18,13 +18,13 @@ struct Subscription {
 
 struct ObservedThread {
   std::vector<Subscription> listeners;
-  at::CallbackHandle callback = 0, range_callback = 0;
+  std::optional<at::CallbackHandle> callback, range_callback;  // Nothing if it is inherited.
   size_t auditors = 0;
   Inside inside = Inside::kNothing;
   std::exception_ptr error;
 };
 
-// Threads that inherit the callback, such as autograd's, have no listener here.
+// Threads that inherit the callback, such as autograd's, inherit no listener.
 thread_local ObservedThread observed;
 
 struct CallContext final : at::ObserverContext {
@@ -325,7 +325,7 @@ void with_gil_and_errors_deferred(c10::function_ref<void()> body) {
 void start_observing(
     const std::shared_ptr<OpListener>& listener, std::shared_ptr<CallAuditor> auditor) {
   if (observed.listeners.empty()) {
-    observed.callback = at::addThreadLocalCallback(
+    observed.callback = compat::add_thread_callback(
         at::RecordFunctionCallback(on_call, on_return)
             .needsInputs(true)
             .needsOutputs(true)
@@ -333,7 +333,7 @@ void start_observing(
   }
   if (auditor && observed.auditors++ == 0) {
     watch_function_results(show_function_result);
-    observed.range_callback = at::addThreadLocalCallback(
+    observed.range_callback = compat::add_thread_callback(
         at::RecordFunctionCallback(on_range_begun, on_range_ended)
             .scopes({at::RecordScope::USER_SCOPE}));
   }
@@ -355,11 +355,11 @@ void stop_observing(const OpListener* listener, const CallAuditor* auditor) {
   }
   const Subscription ended = std::move(*last);
   listeners.erase(std::next(last).base());
-  if (auditor && --observed.auditors == 0) {
-    at::removeCallback(observed.range_callback);
+  if (auditor && --observed.auditors == 0 && observed.range_callback) {
+    at::removeCallback(*observed.range_callback);
   }
-  if (listeners.empty()) {
-    at::removeCallback(observed.callback);
+  if (listeners.empty() && observed.callback) {
+    at::removeCallback(*observed.callback);
   }
 }
 

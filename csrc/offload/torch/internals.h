@@ -252,6 +252,18 @@ inline std::shared_ptr<void> share_global_callback(
   return held;
 }
 
+// Adds a callback to this thread. Nothing if it has it already, as autograd's threads do when the
+// caller of backward had. Two of one callback would end in the order that they began, and not nest.
+inline std::optional<at::CallbackHandle> add_thread_callback(
+    const at::RecordFunctionCallback& callback) {
+  for (const auto& entry : at::get_record_function_tls_().sorted_tls_callbacks_) {
+    if (entry.callback_.start() == callback.start()) {
+      return std::nullopt;
+    }
+  }
+  return at::addThreadLocalCallback(callback);
+}
+
 // -1 outside a backward pass.
 inline int backward_pass_id() {
   return torch::autograd::get_current_graph_task_id();
