@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_storage_ext as tse
+from budget_support import needs_replay
 from integrations.test_transformers import make_trainer
 from offload.test_report import row
 from report_accuracy import least_limit, promise
@@ -45,11 +46,18 @@ def train(budget, model, forward, steps=2, optimizer=None):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(("name", "chunks"), [("qlora_fused", False), ("vocabulary", True)])
-def test_the_promised_length_fits_and_is_most_of_what_does(name, chunks):
+@pytest.mark.parametrize(
+    ("name", "checkpointing", "chunks"),
+    [
+        ("qlora_fused", True, False),
+        pytest.param("qlora_fused", False, False, marks=needs_replay),
+        ("vocabulary", True, True),
+    ],
+)
+def test_the_promised_length_fits_and_is_most_of_what_does(name, checkpointing, chunks):
     with llama.h100():
         stack = stacks.STACKS[name]("sim", layers=2)
-        stack.set_checkpointing(True)
+        stack.set_checkpointing(checkpointing)
         job = lambda: stack, llama.budget, 4, chunks
         share, peak = promise(*job, least_limit(*job))
     assert share >= 0.7

@@ -170,6 +170,7 @@ void BudgetMover::note_op(OpCall& call) {
   }
   // An opaque call does not show its results.
   const size_t nbytes = dense_bytes(call.op ? call.outputs : c10::ArrayRef(call.inputs));
+  gauge_.note_results(call.op && call.op->written_arguments.empty() ? nbytes : 0);
   decide({is_forward ? Phase::kForward : Phase::kBackward, call.kind(), nbytes});
   costs_.start();
 }

@@ -138,6 +138,8 @@ Gauge::Peak Gauge::read_accelerator() {
   const auto before = std::exchange(counts_, counts);
   used_bytes_ = tensor_bytes_ = size_t(counts.current_bytes);
   const int64_t loose = before.current_bytes + counts.total_bytes - before.total_bytes;
+  const size_t temporary_bytes =
+      plan::less_by(size_t(loose - before.current_bytes), std::exchange(result_bytes_, 0));
   if (counts.peak_bytes > before.peak_bytes) {
     const auto exact = size_t(counts.peak_bytes);
     return {exact, exact, size_t(loose), exact};
@@ -145,7 +147,9 @@ Gauge::Peak Gauge::read_accelerator() {
   const auto most = size_t(std::max(std::min(loose, counts.peak_bytes), counts.current_bytes));
   const int64_t count = std::max(counts.allocations - before.allocations, kAllocationsOfANode);
   const size_t ends = std::min(size_t(std::max(before.current_bytes, counts.current_bytes)), most);
-  return {most, used_bytes_, size_t(loose), ends + (most - ends) * kAllocationsOfANode / count};
+  const size_t above =
+      std::min<size_t>((most - ends) * kAllocationsOfANode / count, temporary_bytes);
+  return {most, used_bytes_, size_t(loose), ends + above};
 }
 
 }  // namespace tse::offload

@@ -23,6 +23,11 @@ class Gauge {
   // An accelerator's peak between two readings is bounded by what was allocated between them, so
   // each further reading makes it tighter.
   void read();
+  // An op has just made these, and its inputs are still alive. So what was freed since the last
+  // reading was freed before them.
+  void note_results(size_t nbytes) {
+    result_bytes_ = nbytes;
+  }
   // The peak up to the last reading, since the last call.
   Peak take_peak() {
     return std::exchange(peak_, {used_bytes_, used_bytes_, 0, used_bytes_});
@@ -55,6 +60,7 @@ class Gauge {
 
   const c10::Device device_;
   const std::shared_ptr<const PySetup> setup_;
+  size_t result_bytes_ = 0;
   bool is_blind_ = false;
   AllocatorCounts counts_{};
   size_t used_bytes_ = 0, tensor_bytes_ = 0;
