@@ -179,18 +179,8 @@ def test_peak_counter_is_left_alone_and_need_not_be_reset(model):
     assert torch.accelerator.max_memory_allocated() == high
 
 
-forecast_is_high = pytest.mark.xfail(
-    torch.__version__ >= "2.14",
-    reason="one of the steps is forecast not to fit, and makes a copy that it does not need",
-    strict=False,
-)
-
-
 @pytest.mark.sim
-@pytest.mark.parametrize(
-    "training",
-    [steady, accumulation_with_adam, pytest.param(changing_sizes, marks=forecast_is_high)],
-)
+@pytest.mark.parametrize("training", [steady, accumulation_with_adam, changing_sizes])
 def test_when_everything_fits_nothing_moves_after_the_first_steps(training, model):
     budget = tse.MemoryBudget(int(1.03 * max(training(PLAIN, model))), min_bytes=llama.MIN_BYTES)
     list(training(budget, model))

@@ -93,6 +93,6 @@ def _enclosing_regions() -> Iterator[tuple[Any, str]]:
         if frame.f_globals is vars(_module):
             if frame.f_code is _module.CheckpointFunction.forward.__code__:
                 yield frame.f_locals["ctx"], "run_function"
-            elif frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
+            elif "gen" in frame.f_code.co_varnames and "gen" in frame.f_locals:
                 yield frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"
         frame = frame.f_back
