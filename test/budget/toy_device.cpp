@@ -10,11 +10,8 @@
 #include <array>
 #include <cassert>
 #include <deque>
-#include <iostream>
-#include <map>
-#include <string>
 
-#include "offload/plan/planner.h"
+#include "toy_machine.h"
 
 namespace {
 
@@ -27,10 +24,10 @@ constexpr double kOpSeconds = 1e-3;
 const std::array<std::optional<double>, kKinds> kRebuildSeconds{1e-5, 1e-3, std::nullopt};
 const std::array<std::string, kKinds> kNames{"cheap", "dear", "opaque"};
 
-class Toy final : public Units {
+class Toy final : public ToyMachine {
  public:
   Toy(Traits traits, StepStart start, double link, bool has_regions)
-      : start_(start), link_(link), has_regions_(has_regions), planner_(traits) {}
+      : ToyMachine(link), start_(start), has_regions_(has_regions), planner_(traits) {}
 
   void train(size_t nbytes, size_t loss_bytes, bool fails, size_t last_bytes) {
     nbytes_ = nbytes;
@@ -55,11 +52,8 @@ class Toy final : public Units {
     records_.clear();
     copies_.clear();
     take_peak();
-    std::cout.precision(12);
-    for (const auto& [name, value] : results_) {
-      std::cout << '"' << name << "\": " << value << ", ";
-    }
-    std::cout << "\"pinned\": " << pinned_bytes_ << "\n";
+    results_["pinned"] = double(pinned_bytes_);
+    print_results();
   }
 
   std::optional<EvictionCost> eviction_cost(UnitId unit) const override {
@@ -159,7 +153,7 @@ class Toy final : public Units {
 
   void fetch(Record& record) {
     record.state = State::kArriving;
-    record.ready_seconds = in_until_ = std::max(in_until_, now_) + link_ * double(nbytes_);
+    record.ready_seconds = copy(in_until_, nbytes_);
   }
 
   bool is_kept(UnitId unit) const {
@@ -171,7 +165,7 @@ class Toy final : public Units {
     return nbytes_ * size_t(std::count_if(records_.begin(), records_.end(), is_in_it));
   }
 
-  Usage usage() const {
+  Usage usage() const override {
     Usage usage;
     usage.resident_bytes = bytes(State::kKept) + bytes(State::kArriving);
     usage.leaving_bytes = bytes(State::kLeaving);
@@ -182,21 +176,6 @@ class Toy final : public Units {
       usage.oldest_copy = {nbytes_, copies_.front().second};
     }
     return usage;
-  }
-
-  void use(size_t more_bytes) {
-    peak_bytes_ = std::max(peak_bytes_, usage().used_bytes + more_bytes);
-    results_["peak"] = std::max(results_["peak"], double(peak_bytes_));
-  }
-
-  void wait_until(double seconds) {
-    results_["waited"] += std::max(seconds - now_, 0.0);
-    now_ = std::max(now_, seconds);
-  }
-
-  Peak take_peak() {
-    const size_t nbytes = std::max(std::exchange(peak_bytes_, 0), usage().used_bytes);
-    return {nbytes, nbytes, nbytes};
   }
 
   void decide(const DecisionPoint& point, Demand demand = {}) {
@@ -225,7 +204,7 @@ class Toy final : public Units {
     } else if (move.kind == Move::Kind::kCopy) {
       Record& record = records_.at(unit);
       record.state = State::kLeaving;
-      record.ready_seconds = out_until_ = std::max(out_until_, now_) + link_ * double(nbytes_);
+      record.ready_seconds = copy(out_until_, nbytes_);
       pinned_bytes_ = std::max(pinned_bytes_, bytes(State::kAway) + bytes(State::kLeaving));
       copies_.emplace_back(unit, move.due_seconds);
       ++results_["copied " + kNames[record.kind]];
@@ -243,15 +222,12 @@ class Toy final : public Units {
   }
 
   const StepStart start_;
-  const double link_;
   const bool has_regions_;
   Planner planner_;
   std::map<UnitId, Record> records_;
   std::deque<std::pair<UnitId, double>> copies_;  // With the time when each is due.
   UnitId reading_ = -1;
-  size_t nbytes_ = 0, peak_bytes_ = 0, pinned_bytes_ = 0;
-  double now_ = 0, out_until_ = 0, in_until_ = 0;
-  std::map<std::string, double> results_;
+  size_t nbytes_ = 0, pinned_bytes_ = 0;
 };
 
 }  // namespace

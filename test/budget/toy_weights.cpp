@@ -5,12 +5,9 @@
 // There are twenty weights of 1 MB, which a step uses in order and then in reverse. Each line of
 // input is a step, and gives what its loss needs. The output is as toy_device.cpp's.
 #include <deque>
-#include <iostream>
-#include <map>
-#include <string>
 #include <vector>
 
-#include "offload/plan/planner.h"
+#include "toy_machine.h"
 
 namespace {
 
@@ -19,10 +16,10 @@ using namespace tse::plan;
 constexpr size_t kCount = 20, kBytes = 1'000'000;
 constexpr double kUseSeconds = 1e-3;
 
-class ToyWeights final : public Units {
+class ToyWeights final : public ToyMachine {
  public:
   ToyWeights(size_t limit, double link, bool get_written)
-      : limit_(limit), link_(link), get_written_(get_written) {}
+      : ToyMachine(link), limit_(limit), get_written_(get_written) {}
 
   void train(size_t loss_bytes) {
     const bool streams = results_["evicted"] > 0;
@@ -42,11 +39,8 @@ class ToyWeights final : public Units {
     while (!copies_.empty()) {
       make({Move::Kind::kFinishOldestWeight});
     }
-    std::cout.precision(12);
-    for (const auto& [name, value] : results_) {
-      std::cout << '"' << name << "\": " << value << ", ";
-    }
-    std::cout << "\"away\": " << usage().weights.away_bytes / kBytes << "\n";
+    results_["away"] = double(usage().weights.away_bytes / kBytes);
+    print_results();
   }
 
   std::optional<EvictionCost> eviction_cost(UnitId /*unit*/) const override {
@@ -78,8 +72,7 @@ class ToyWeights final : public Units {
     }
     wait_until(weight.ready_seconds);
     planner_.depart(usage());
-    peak_bytes_ = usage().used_bytes + result_bytes;
-    results_["peak"] = std::max(results_["peak"], double(peak_bytes_));
+    use(result_bytes);
     weight.state = get_written_ ? State::kWritten : weight.state;
     now_ += kUseSeconds;
     planner_.note_op(kUseSeconds);
@@ -113,7 +106,7 @@ class ToyWeights final : public Units {
     return {{kBytes, next_use(index) - place_, is_in_this_pass, is_clean}};
   }
 
-  Usage usage() const {
+  Usage usage() const override {
     Usage usage;
     Weights& weights = usage.weights;
     for (const Weight& weight : weights_) {
@@ -133,14 +126,13 @@ class ToyWeights final : public Units {
   bool make(const Move& move, size_t fetched = kCount) {
     planner_.note_move(move);
     if (move.kind == Move::Kind::kFetch) {
-      weights_[fetched] = {State::kClean, in_until_ = std::max(in_until_, now_) + link_ * kBytes};
+      weights_[fetched] = {State::kClean, copy(in_until_, kBytes)};
       ++results_["fetched"];
     } else if (move.kind == Move::Kind::kEvictWeight) {
       const size_t index = extreme(/*is_away=*/false);
       ++results_["evicted"];
       if (std::exchange(weights_[index].state, State::kAway) == State::kWritten) {
-        weights_[index] = {
-            State::kLeaving, out_until_ = std::max(out_until_, now_) + link_ * kBytes};
+        weights_[index] = {State::kLeaving, copy(out_until_, kBytes)};
         copies_.emplace_back(index, move.due_seconds);
         ++results_["copied"];
       }
@@ -154,25 +146,12 @@ class ToyWeights final : public Units {
     return move.kind != Move::Kind::kNone && move.kind != Move::Kind::kStuck;
   }
 
-  void wait_until(double seconds) {
-    results_["waited"] += std::max(seconds - now_, 0.0);
-    now_ = std::max(now_, seconds);
-  }
-
-  Peak take_peak() {
-    const size_t nbytes = std::max(std::exchange(peak_bytes_, 0), usage().used_bytes);
-    return {nbytes, nbytes, nbytes};
-  }
-
   const size_t limit_;
-  const double link_;
   const bool get_written_;
   Planner planner_{kAccelerator};
   std::vector<Weight> weights_{kCount};
   std::deque<std::pair<size_t, double>> copies_;  // With the time when each is due.
-  size_t place_ = 0, in_use_ = kCount, peak_bytes_ = 0;
-  double now_ = 0, out_until_ = 0, in_until_ = 0;
-  std::map<std::string, double> results_;
+  size_t place_ = 0, in_use_ = kCount;
 };
 
 }  // namespace
