@@ -20,6 +20,6 @@ run_tests() {
   LD_PRELOAD=$preload "$python" -m pytest -q --capture=sys \
     -k "not leak and not flat and not without_faults and not reuse_an_address and not bounds_the_resident" "$@"
 }
-run_tests "$@" test/test_storage*.py test/test_identity.py test/offload test/budget test/subclass
+run_tests "$@" test/test_storage*.py test/test_identity.py test/offload test/budget test/weights test/subclass
 # Only an accelerator reaches the host tier, the pinned pool and the copy streams.
-run_tests "$@" --sim-device test/offload test/budget
+run_tests "$@" --sim-device test/offload test/budget test/weights
