@@ -1,7 +1,7 @@
 // What the storage ops and the wrappers need of torch that differs between its versions, or that is
-// a private or protected member of a tensor or a storage. offload/torch/internals.h does the
-// same for offloading, and all checks of torch's version are in these two files. Other files still
-// use torch's internal headers directly, for example for its Python bindings.
+// a private or protected member of a tensor or a storage. offload/torch/ does the same for
+// offloading, and all checks of torch's version are in these two places. Other files still use
+// torch's internal headers directly, for example for its Python bindings.
 #pragma once
 
 #include <c10/core/StorageImpl.h>

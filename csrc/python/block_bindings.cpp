@@ -9,6 +9,7 @@
 #include "finalizer.h"
 #include "offload/base/python_calls.h"
 #include "offload/engine/engine.h"
+#include "offload/torch/hooks.h"
 
 namespace tse::python {
 namespace {

@@ -3,6 +3,7 @@
 #include "convert.h"
 #include "offload/base/python_calls.h"
 #include "offload/engine/engine.h"
+#include "offload/torch/nodes.h"
 #include "offload/torch/originals.h"
 
 namespace tse::python {

@@ -7,6 +7,7 @@
 #include "offload/engine/region_runs.h"
 #include "offload/torch/checkpoint_frame.h"
 #include "offload/torch/generators.h"
+#include "offload/torch/hooks.h"
 
 namespace tse::python {
 namespace {

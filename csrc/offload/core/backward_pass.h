@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "offload/torch/internals.h"
+#include "offload/torch/nodes.h"
 
 namespace tse::offload {
 

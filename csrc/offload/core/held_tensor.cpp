@@ -4,6 +4,7 @@
 
 #include "offload/base/python_side.h"
 #include "offload/torch/raw_tensors.h"
+#include "offload/torch/references.h"
 #include "storage.h"
 #include "wrapper.h"
 

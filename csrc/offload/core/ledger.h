@@ -4,6 +4,7 @@
 #include <map>
 
 #include "listener.h"
+#include "offload/torch/nodes.h"
 #include "record.h"
 #include "watchlist.h"
 

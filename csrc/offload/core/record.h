@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "offload/base/process.h"
-#include "offload/torch/internals.h"
+#include "offload/torch/references.h"
 #include "tier.h"
 
 namespace tse::offload {

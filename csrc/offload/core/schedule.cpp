@@ -1,5 +1,7 @@
 #include "schedule.h"
 
+#include "offload/torch/nodes.h"
+
 namespace tse::offload {
 namespace {
 

@@ -5,6 +5,8 @@
 #include "offload/base/streams.h"
 #include "offload/cpu/arena.h"
 #include "offload/rebuild/recorder.h"
+#include "offload/torch/hooks.h"
+#include "offload/torch/nodes.h"
 
 namespace tse::offload {
 namespace {

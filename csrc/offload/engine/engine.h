@@ -3,6 +3,7 @@
 
 #include "movers.h"
 #include "offload/observe/observer.h"
+#include "offload/torch/nodes.h"
 #include "offload/weights/weight_uses.h"
 #include "packed.h"
 

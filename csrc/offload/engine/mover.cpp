@@ -1,6 +1,7 @@
 #include "mover.h"
 
 #include "offload/core/held_tensor.h"
+#include "offload/torch/nodes.h"
 
 namespace tse::offload {
 

@@ -1,6 +1,7 @@
 #include "movers.h"
 
 #include "budget_mover.h"
+#include "offload/torch/backends.h"
 #include "offload_mover.h"
 
 namespace tse::offload {

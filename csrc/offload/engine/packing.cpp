@@ -2,6 +2,8 @@
 #include "engine.h"
 #include "offload/base/python_calls.h"
 #include "offload/plan/constants.h"
+#include "offload/torch/callers.h"
+#include "offload/torch/nodes.h"
 #include "offload/torch/originals.h"
 #include "open_blocks.h"
 

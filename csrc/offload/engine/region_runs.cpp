@@ -1,6 +1,8 @@
 #include "region_runs.h"
 
 #include "budget_mover.h"
+#include "offload/torch/hooks.h"
+#include "offload/torch/nodes.h"
 #include "open_blocks.h"
 
 namespace tse::offload {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "offload/base/streams.h"
+#include "offload/torch/backends.h"
 
 namespace tse::offload {
 

@@ -8,6 +8,8 @@
 #ifdef __linux__
 #include <fcntl.h>
 #include <unistd.h>
+
+#include "offload/torch/backends.h"
 #endif
 
 namespace tse::offload {

@@ -3,7 +3,6 @@
 
 #include "offload/base/process.h"
 #include "offload/plan/facts.h"
-#include "offload/torch/internals.h"
 
 namespace tse::offload {
 

@@ -1,6 +1,8 @@
 #include "observer.h"
 
 #include "offload/torch/call_watch.h"
+#include "offload/torch/hooks.h"
+#include "offload/torch/nodes.h"
 #include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {

@@ -6,7 +6,7 @@
 #include <cfenv>
 #include <limits>
 
-#include "offload/torch/internals.h"
+#include "offload/torch/backends.h"
 
 namespace tse::offload {
 namespace {

@@ -2,7 +2,9 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "offload/torch/callers.h"
 #include "offload/torch/function_contexts.h"
+#include "offload/torch/references.h"
 
 namespace tse::offload {
 namespace {

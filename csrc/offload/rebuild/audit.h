@@ -31,6 +31,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "offload/observe/observer.h"
+#include "offload/torch/nodes.h"
 
 namespace tse::offload {
 

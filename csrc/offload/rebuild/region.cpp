@@ -2,6 +2,8 @@
 
 #include "lineage.h"
 #include "offload/torch/call_watch.h"
+#include "offload/torch/hooks.h"
+#include "offload/torch/references.h"
 
 namespace tse::offload {
 namespace {

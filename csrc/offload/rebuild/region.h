@@ -12,6 +12,7 @@
 #include "audit.h"
 #include "offload/core/saved_tensor.h"
 #include "offload/observe/settings.h"
+#include "offload/torch/nodes.h"
 #include "unit.h"
 
 namespace tse::offload {

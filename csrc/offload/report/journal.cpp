@@ -2,10 +2,14 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "offload/torch/callers.h"
+#include "offload/torch/nodes.h"
 #include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {
 namespace {
+
+using plan::less_by;
 
 constexpr size_t kMaxStorages = 1 << 14;
 constexpr size_t kMaxTimelinePoints = 1 << 12;
@@ -28,10 +32,6 @@ const void* identity_of(const at::Tensor& tensor) {
   return tensor.grad_fn() ? nullptr : tensor.unsafeGetTensorImpl();
 }
 
-size_t minus(size_t nbytes, size_t less) {
-  return nbytes - std::min(nbytes, less);
-}
-
 Interval merged(const Interval& first, const Interval& second) {
   Interval both = first.peak_bytes >= second.peak_bytes ? first : second;
   both.end_seconds = second.end_seconds;
@@ -47,48 +47,6 @@ Interval merged(const Interval& first, const Interval& second) {
 }
 
 }  // namespace
-
-Ticket::~Ticket() {
-  count_as(nullptr);
-  if (key_ != nullptr) {
-    journal_->unrecorded_.erase(key_);
-  }
-}
-
-SavedStorage* Ticket::entry() const {
-  return journal_->is_open_ && step_ == journal_->step_number_ ? entry_.get() : nullptr;
-}
-
-void Ticket::count_as(size_t* total) {
-  if (total_ != nullptr) {
-    *total_ -= nbytes_;
-  }
-  if ((total_ = total) != nullptr) {
-    *total_ += nbytes_;
-  }
-}
-
-void Ticket::note_reason(Reason reason) {
-  if (reason == Reason::kInUse) {
-    return;
-  }
-  count_as(nullptr);
-  if (auto* saved = entry(); saved && saved->reason == Reason::kInUse) {
-    saved->reason = reason;
-    saved->let_go_at = journal_->step_->count;
-  } else if (saved && reason == Reason::kCannotLeave) {
-    saved->reason = reason;
-  }
-}
-
-void Ticket::note_departure(Fate fate) {
-  count_as(nullptr);
-  if (auto* saved = entry(); saved && saved->fate == Fate::kKept) {
-    saved->fate = fate;
-    journal_->step_->bytes_by_fate[size_t(Fate::kKept)] -= nbytes_;
-    journal_->step_->bytes_by_fate[size_t(fate)] += nbytes_;
-  }
-}
 
 // A record's part in the stats and in the step.
 class Journal::Notes final : public Attachment {
@@ -210,7 +168,7 @@ void Journal::begin_step(
   failed_bytes_before_ = stats_.failed_write_bytes();
   step_ = std::make_shared<StepFacts>();
   const plan::Weights& weights = reading.usage.weights;
-  step_->state_bytes = minus(reading.usage.used_bytes, weights.resident_bytes);
+  step_->state_bytes = less_by(reading.usage.used_bytes, weights.resident_bytes);
   step_->state_tensor_bytes = int64_t(tensor_bytes_ = reading.tensor_bytes);
   step_->managed_bytes = weights.resident_bytes + weights.away_bytes;
   step_->largest_weight_bytes = weights.largest_bytes;
@@ -363,7 +321,7 @@ void Journal::note_gradients(const std::vector<GradientShare>& shares) {
   }
   // A later pass of the step finds what an earlier one has made.
   step_->old_gradient_bytes =
-      std::max(step_->old_gradient_bytes, minus(old_bytes, step_->new_gradient_bytes));
+      std::max(step_->old_gradient_bytes, less_by(old_bytes, step_->new_gradient_bytes));
   coming_gradients_.insert(coming_gradients_.end(), shares.begin(), shares.end());
 }
 
@@ -445,7 +403,7 @@ void Journal::depart(const Reading& reading) {
     step_->certain_peak_bytes = std::max(step_->certain_peak_bytes, reading.peak.certain_bytes);
   }
   interval_.saved_bytes =
-      minus(usage.resident_bytes + usage.leaving_bytes + unrecorded_bytes(), outside_bytes_);
+      less_by(usage.resident_bytes + usage.leaving_bytes + unrecorded_bytes(), outside_bytes_);
   interval_.freed_bytes = usage.freed_bytes;
   interval_.weight_bytes = usage.weights.resident_bytes;
   evictable_bytes_ = reading.evictable_bytes;
@@ -454,13 +412,13 @@ void Journal::depart(const Reading& reading) {
 
 void Journal::note_state(const Reading& reading) {
   const plan::Usage& usage = reading.usage;
-  const size_t activations = minus(usage.resident_bytes + unrecorded_bytes(), outside_bytes_);
+  const size_t activations = less_by(usage.resident_bytes + unrecorded_bytes(), outside_bytes_);
   step_->state_bytes = std::min(
-      step_->state_bytes, minus(usage.used_bytes, activations + usage.weights.resident_bytes));
+      step_->state_bytes, less_by(usage.used_bytes, activations + usage.weights.resident_bytes));
   // The CPU's smallest tensors are not counted as such, so only records may be taken away.
-  const size_t record_bytes = minus(usage.resident_bytes, outside_bytes_);
+  const size_t record_bytes = less_by(usage.resident_bytes, outside_bytes_);
   step_->state_tensor_bytes =
-      std::min(step_->state_tensor_bytes, int64_t(minus(reading.tensor_bytes, record_bytes)));
+      std::min(step_->state_tensor_bytes, int64_t(less_by(reading.tensor_bytes, record_bytes)));
 }
 
 void Journal::note_peak(const Reading& reading) {
@@ -477,9 +435,9 @@ void Journal::note_peak(const Reading& reading) {
       std::max(
           int64_t(step.plain_peak_bytes),
           int64_t(peak.nbytes + weights.away_bytes) + interval_.freed_bytes));
-  const size_t movable_bytes = minus(weights.resident_bytes, weights.largest_bytes);
+  const size_t movable_bytes = less_by(weights.resident_bytes, weights.largest_bytes);
   step.least_peak_bytes =
-      std::max(step.least_peak_bytes, minus(peak.likely_bytes, evictable_bytes_ + movable_bytes));
+      std::max(step.least_peak_bytes, less_by(peak.likely_bytes, evictable_bytes_ + movable_bytes));
 
   const int64_t untracked_bytes = int64_t(reading.usage.used_bytes) - int64_t(reading.tensor_bytes);
   const int64_t peak_tensor_bytes = int64_t(peak.likely_bytes) - untracked_bytes;

@@ -1,7 +1,7 @@
 #include "wait_timer.h"
 
 #include "offload/base/streams.h"
-#include "offload/torch/internals.h"
+#include "offload/torch/backends.h"
 
 namespace tse::offload {
 

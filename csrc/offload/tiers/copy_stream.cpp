@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "offload/base/python_calls.h"
-#include "offload/torch/internals.h"
+#include "offload/torch/backends.h"
 #include "offload/torch/raw_tensors.h"
 
 namespace tse::offload {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "offload/base/python_calls.h"
-#include "offload/torch/internals.h"
+#include "offload/torch/backends.h"
 
 namespace tse::offload {
 

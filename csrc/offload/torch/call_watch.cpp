@@ -2,7 +2,8 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "internals.h"
+#include "callers.h"
+#include "hooks.h"
 
 namespace tse::offload {
 namespace {

@@ -4,7 +4,6 @@
 
 #include <map>
 
-#include "internals.h"
 #include "offload/base/python_calls.h"
 
 namespace tse::offload {

@@ -2,8 +2,8 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "callers.h"
 #include "function_contexts.h"
-#include "internals.h"
 #include "offload/base/python_calls.h"
 
 namespace tse::offload {

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "internals.h"
 #include "offload/base/process.h"
+#include "references.h"
 #include "storage.h"
 
 namespace tse::offload {

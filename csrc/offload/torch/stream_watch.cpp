@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "internals.h"
+#include "hooks.h"
 #include "offload/base/process.h"
 #include "offload/base/streams.h"
 #include "raw_tensors.h"

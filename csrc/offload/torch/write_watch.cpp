@@ -8,7 +8,9 @@
 
 #include <mutex>
 
-#include "internals.h"
+#include "callers.h"
+#include "hooks.h"
+#include "nodes.h"
 #include "offload/base/process.h"
 #include "offload/base/streams.h"
 

@@ -5,7 +5,7 @@
 #include <c10/util/llvmMathExtras.h>
 
 #include "fork_safe_mutex.h"
-#include "offload/torch/internals.h"
+#include "offload/torch/backends.h"
 #include "pinned_weight.h"
 
 namespace tse::offload {

@@ -3,8 +3,8 @@
 #include <c10/core/StreamGuard.h>
 
 #include "offload/base/streams.h"
+#include "offload/torch/backends.h"
 #include "offload/torch/function_contexts.h"
-#include "offload/torch/internals.h"
 #include "storage.h"
 #include "use_hooks.h"
 

@@ -1,6 +1,7 @@
 #include "use_hooks.h"
 
 #include "offload/observe/observer.h"
+#include "offload/torch/hooks.h"
 #include "pinned_weight.h"
 
 namespace tse::offload {

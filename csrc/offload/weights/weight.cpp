@@ -3,7 +3,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "fork_safe_mutex.h"
-#include "offload/torch/internals.h"
+#include "offload/torch/hooks.h"
 
 namespace tse::offload {
 namespace {

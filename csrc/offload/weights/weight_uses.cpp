@@ -1,6 +1,7 @@
 #include "weight_uses.h"
 
 #include "offload/observe/observer.h"
+#include "offload/torch/hooks.h"
 
 namespace tse::offload {
 namespace {
