@@ -260,7 +260,8 @@ def host_access(tensor, *, write):
 def move_home(tensor):
     """Moves a device tensor's storage to pinned memory, where kernels reach it over the link.
 
-    Returns a CPU tensor of the storage's bytes. Wait for its kernels before it is freed.
+    A lookup pays only for its rows, and a product reads it again for every `Rates.tile_length`
+    uses. Returns a CPU tensor of the storage's bytes. Wait for its kernels before it is freed.
     """
     if tensor.device.type != "sim":
         raise ValueError(f"only a tensor on sim can move home, not one on {tensor.device}")

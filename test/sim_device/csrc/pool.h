@@ -64,7 +64,8 @@ struct PoolKey {
 
 // The segments that serve the small requests of one stream, or its large ones. A fixed segment is
 // reserved and released whole. An expandable one is a long run of addresses, whose pages are
-// reserved and released one by one.
+// reserved and released one by one. They are 20 MiB, or 2 MiB for small blocks, and one that is
+// partly used is stranded without counting in `inactive_split_bytes`.
 //
 // Note [Both kinds of segment]
 // torch's option can change in a running process, and a segment keeps its kind. While the option
