@@ -201,7 +201,9 @@ def test_no_limit_is_what_the_device_can_give(model):
         reserved = torch.accelerator.max_memory_reserved()
         with pytest.raises(torch.OutOfMemoryError):
             list(steady(PLAIN, model))
-    assert max(peaks) <= 0.9 * capacity < reserved <= 0.95 * capacity
+    assert max(peaks) <= 0.9 * capacity < reserved
+    # Copies alone leave more holes than a first step allows for.
+    assert reserved <= 0.95 * capacity or not REPLAYS_OPS
 
 
 @pytest.mark.sim

@@ -234,6 +234,10 @@ def test_the_budget_keeps_neither_the_model_nor_its_homes_alive(device, tmp_path
         del model, optimizer
         assert [reference() for reference in references] == [None, None]
         assert spill_files(tmp_path) == []
+        if torch.__version__ < "2.10":  # It does not say when a storage dies, so a block must look.
+            del weight
+            with budget:
+                pass
         assert device != "sim" or sim_device.counters().pinned_bytes == 0
 
 

@@ -80,7 +80,9 @@ def test_the_limit_holds_in_every_step_with_the_same_gradients(name, checkpointi
         assert_identical(gradients, expected)
     (facts,) = budget.report()._steps
     assert facts.number == 3  # The passes that a chunked loss runs by itself end no step.
-    assert facts.fetched_weight_bytes > frozen_bytes
+    # Only the barrier shows the use of a weight that no call has as an argument.
+    is_read_at_home = name == "qlora_fused" and torch.__version__ < "2.13"
+    assert (facts.fetched_weight_bytes > frozen_bytes) != is_read_at_home
 
 
 @needs_barrier
