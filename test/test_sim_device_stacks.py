@@ -69,7 +69,7 @@ def test_compiled_layers_really_run_as_graphs(name, checkpointing, runs):
     assert [event.name for event in profile.function_events].count("CompiledFunction") == runs
 
 
-@pytest.mark.parametrize(("name", "slowdown"), [("plain", 1.25), ("qlora_fused", 1.45)])
+@pytest.mark.parametrize(("name", "slowdown"), [("plain", 1.25), ("qlora_fused", 1.44)])
 def test_checkpointing_takes_the_time_that_the_manual_gives(name, slowdown):
     # These are first steps, so the driver's costs would hide the steady ratio.
     with llama.h100(), sim_device.costs(sim_device.NO_COSTS):
